@@ -1,0 +1,49 @@
+PYTHON ?= python3
+LESSON ?= backdoor
+BIN := .venv/bin
+READY := .venv/.ready
+MAINTAIN := $(BIN)/python -m causalnb.course.maintenance
+
+.PHONY: run test lab setup export check results bench test-gpu
+
+run: $(READY)  ## execute one lesson: make run LESSON=tde
+	$(BIN)/causalnb run $(LESSON)
+
+test: check  ## every check, every test, and every lesson at quick size
+	$(BIN)/pytest
+
+lab: $(READY)  ## open the course in JupyterLab
+	$(BIN)/jupyter lab nbs/index.ipynb --ServerApp.root_dir=nbs
+
+setup: $(READY)
+
+$(READY): settings.ini constraints.txt setup.py pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev,lab]"
+	touch $@
+
+export: $(READY)  ## notebooks -> package and README
+	$(BIN)/ruff format nbs tests benchmarks setup.py
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+	$(MAINTAIN) readme
+
+check: $(READY)  ## lint, types, layers, and that generated files are current
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check nbs tests benchmarks setup.py
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(MAINTAIN) check
+
+results: $(READY)  ## rerun changed lessons at full size and save their outputs
+	$(MAINTAIN) results
+	$(MAINTAIN) readme
+
+bench: $(READY)  ## timings beside peers, and the coverage of intervals
+	$(BIN)/python benchmarks/effect_speed.py
+	$(BIN)/python benchmarks/story_speed.py
+	$(BIN)/python benchmarks/interval_coverage.py
+
+test-gpu:  ## on the interpreter at hand, with its own CUDA torch; installs nothing
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'make test-gpu needs CUDA, and this torch finds none.')"
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest tests/test_gpu.py --durations=10

@@ -1,0 +1,17 @@
+from . import datasets as datasets
+from .core.drawing import draw_graph as draw_graph
+from .core.errors import IdentificationError as IdentificationError
+from .core.errors import InputError as InputError
+from .core.errors import OverlapError as OverlapError
+from .core.estimate import Estimate as Estimate
+from .foundations.effect import estimate_effect as estimate_effect
+from .foundations.identification import identify as identify
+from .generation.stories import Rewrite as Rewrite
+from .generation.story_rewriting import rewrite_stories as rewrite_stories
+from .generation.story_rewriting import rewrite_story as rewrite_story
+from .neural.nwgm import AdjustedHead as AdjustedHead
+from .neural.nwgm import ConfounderDictionary as ConfounderDictionary
+from .neural.nwgm import nwgm as nwgm
+from .neural.tde import DeconfoundedHead as DeconfoundedHead
+from .neural.tde import TDEClassifier as TDEClassifier
+from .worlds.scm import SCM as SCM
