@@ -19,7 +19,7 @@ from .metrics import Interval
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/core/estimate.ipynb #b014c0c2
+# %% ../../nbs/core/estimate.ipynb #e6da1727
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
     """An estimated causal effect.
@@ -67,10 +67,11 @@ class Estimate:
         return _plot(self)
 
     def _summary(self) -> dict[str, str]:
+        show = self.interval.show
         return {
-            "effect": f"{_number(self.value)} (standard error {_number(self.se)})",
-            "95% interval": " to ".join(map(_number, self.ci)),
-            "unadjusted": _number(self.naive),
+            "effect": f"{show(self.value)} (standard error {show(self.se)})",
+            "95% interval": " to ".join(map(show, self.ci)),
+            "unadjusted": show(self.naive),
             "method": f"{self.method}; {self.rows:,} rows",
         }
 
@@ -86,11 +87,7 @@ class Estimate:
         heading = f"<tr><td colspan='2' {cell}>{escape(self.estimand)}</td></tr>"
         return f"<table class='tex2jax_ignore mathjax_ignore'>{heading}{''.join(rows)}</table>"
 
-# %% ../../nbs/core/estimate.ipynb #1d5cac69
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-
-
+# %% ../../nbs/core/estimate.ipynb #8e4be28a
 def _plot(estimate: Estimate) -> "Figure":
     # Importing pyplot takes longer than most estimates do.
     from matplotlib import pyplot as plt

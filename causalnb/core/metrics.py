@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['Interval', 'mean_interval', 'score_interval', 'bootstrap_interval']
 
-# %% ../../nbs/core/metrics.ipynb #e3ce8478
+# %% ../../nbs/core/metrics.ipynb #1ac44f49
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import stats
+from scipy.special import stdtrit
 
 from .errors import InputError
 
-# %% ../../nbs/core/metrics.ipynb #2906ab82
+# %% ../../nbs/core/metrics.ipynb #91f73fd2
 class Interval(NamedTuple):
     """A value with the ends of its 95% interval."""
 
@@ -29,9 +29,14 @@ class Interval(NamedTuple):
         return "better" if self.low > 0 else "worse" if self.high < 0 else "inconclusive"
 
     def __str__(self) -> str:
-        return f"{self.value:.3g} (95% interval {self.low:.3g} to {self.high:.3g})"
+        return "{} (95% interval {} to {})".format(*map(self.show, self))
 
-# %% ../../nbs/core/metrics.ipynb #8f4dfacb
+    def show(self, number: float) -> str:
+        """A number, with the digits that this interval's width justifies."""
+        decimals = 1 - np.floor(np.log10((self.high - self.low) / 2 or 0.01))
+        return f"{number:z,.{int(np.clip(decimals, 0, 12))}f}"
+
+# %% ../../nbs/core/metrics.ipynb #e346b289
 def mean_interval(values: ArrayLike) -> Interval:
     """The mean of independent values, with Student's interval."""
     sample = np.asarray(values, float)
@@ -39,7 +44,7 @@ def mean_interval(values: ArrayLike) -> Interval:
         raise InputError(
             f"An interval needs a list of two or more values, not shape {sample.shape}."
         )
-    margin = stats.t.ppf(0.975, len(sample) - 1) * sample.std(ddof=1) / np.sqrt(len(sample))
+    margin = stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / np.sqrt(len(sample))
     return Interval(*map(float, sample.mean() + np.array([0, -margin, margin])))
 
 # %% ../../nbs/core/metrics.ipynb #283ed747

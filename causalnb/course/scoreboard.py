@@ -21,7 +21,7 @@ from ..core.metrics import Interval
 from ..core.style import COLOURS, plain, plot_intervals, use_style
 from .runner import SCOREBOARD_TYPE, format_score
 
-# %% ../../nbs/course/scoreboard.ipynb #db0fbf79
+# %% ../../nbs/course/scoreboard.ipynb #981917f3
 class Scoreboard:
     """A lesson's results."""
 
@@ -49,7 +49,7 @@ class Scoreboard:
         print(f"{data}, {metric}: {method} minus {control} is {difference}: {difference.verdict}.")
 
     def show(self, *metrics: str) -> None:
-        """Display the table, and plot a panel for each data set and each of `metrics` (or all)."""
+        """Display the table, and plot a panel for each data set and each score in `metrics` (or all)."""
         rows = pd.DataFrame(self.rows).assign(score=list(map(format_score, self.rows)))
         html = "".join(
             _table(part).to_html(na_rep="", border=0)
@@ -57,9 +57,14 @@ class Scoreboard:
         )
         payload = {"device": self.device, "rows": self.rows}
         display({"text/html": html, "text/plain": "Scoreboard", SCOREBOARD_TYPE: payload}, raw=True)
-        _plot(rows[rows["metric"].isin(metrics)] if metrics else rows)
+        scores = (
+            rows["metric"].isin(metrics)
+            if metrics
+            else ~rows["metric"].str.startswith("difference in")
+        )
+        _plot(rows[scores])
 
-# %% ../../nbs/course/scoreboard.ipynb #894dfe67
+# %% ../../nbs/course/scoreboard.ipynb #3d598c90
 def _table(rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows.assign(metric=rows["metric"].str.removeprefix("difference in "))
     table = rows.pivot_table("score", ["method", "role"], "metric", aggfunc="first", sort=False)
@@ -71,7 +76,12 @@ def _plot(rows: pd.DataFrame) -> None:
     pairs = [panels[start : start + 2] for start in range(0, len(panels), 2)]
     heights = [1.0 + 0.22 * max(len(part) for _, part in pair) for pair in pairs]
     _, grid = plt.subplots(
-        len(pairs), len(pairs[0]), figsize=(9, sum(heights)), height_ratios=heights, squeeze=False
+        len(pairs),
+        len(pairs[0]),
+        figsize=(9, sum(heights)),
+        height_ratios=heights,
+        squeeze=False,
+        gridspec_kw={"hspace": 0.08, "wspace": 0.05},
     )
     for axes, ((data, metric), part) in zip(grid.flat, panels, strict=False):
         intervals = part[["value", "low", "high"]].to_numpy(float).tolist()

@@ -6,7 +6,7 @@
 __all__ = ['Analysis', 'Options', 'backdoor_analysis', 'frontdoor_analysis', 'dose_analysis', 'dose_frontdoor_analysis',
            'analyse']
 
-# %% ../../nbs/foundations/analyses.ipynb #aaf9222b
+# %% ../../nbs/foundations/analyses.ipynb #dc81b26b
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from sklearn.base import is_classifier
 
 from ..core.errors import InputError, listing
 from . import backdoor
+from .balancing import balanced_aipw, balanced_aipw_scores, balanced_ipw
 from .cross_fitting import CrossFitted
 from .designs import cells, curved_design, straight_design
 from .doses import dose_frontdoor, dose_response
@@ -105,7 +106,7 @@ def _check_arms(study: Study, chances: list[Array]) -> None:
     for arm in [0] if study.on_treated else [0, 1]:
         check_overlap(study, study.confounders, arm, chances[arm], study.target, weighted=True)
 
-# %% ../../nbs/foundations/analyses.ipynb #b0c1821e
+# %% ../../nbs/foundations/analyses.ipynb #818c7f9a
 def _stratified(study: Study, learner: Learner) -> Callable[[Counts], Array]:
     if (cell := cells(study.confounders)) is not None:
         both = (np.bincount(cell, study.treated) > 0) & (np.bincount(cell, study.control) > 0)
@@ -142,16 +143,20 @@ def backdoor_analysis(study: Study, options: Options) -> Analysis:
     description = f"{method} ({fitted_by})"
     if method == "matching":
         return Analysis(description, *backdoor.matching(study, learner), None, chances[1])
-    redo = (
-        _stratified(study, learner)
-        if method == "stratify"
-        else partial(getattr(backdoor, method), study, learner)
-    )
-    value, se = float(redo(1.0)), None
     if method == "aipw" and isinstance(learner, CrossFitted):
-        influence = backdoor.aipw_scores(study, learner) - value * study.target
-        se = influence_se(study, influence / study.target.sum())
-    return Analysis(description, value, se, redo, chances[1])
+        scores = balanced_aipw_scores(study, learner)
+        value = scores.sum() / study.target.sum()
+        se = influence_se(study, (scores - value * study.target) / study.target.sum())
+        return Analysis(
+            description, float(value), se, partial(balanced_aipw, study, learner), chances[1]
+        )
+    if method == "stratify":
+        redo = _stratified(study, learner)
+    elif method == "ipw" and options.curved and isinstance(learner, Linear):
+        redo = partial(balanced_ipw, study, learner)
+    else:
+        redo = partial(getattr(backdoor, method), study, learner)
+    return Analysis(description, float(redo(1.0)), None, redo, chances[1])
 
 # %% ../../nbs/foundations/analyses.ipynb #a36f8822
 def frontdoor_analysis(study: Study, options: Options) -> Analysis:

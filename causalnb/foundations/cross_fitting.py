@@ -44,7 +44,7 @@ def _blend(candidates: list[Array], values: Array, weights: Array) -> Array:
     shares = nnls(np.vstack([errors.T, np.ones(len(errors))]), np.append(0 * values, 1))[0]
     return np.asarray(shares @ candidates / shares.sum())
 
-# %% ../../nbs/foundations/cross_fitting.ipynb #a7e2f2fa
+# %% ../../nbs/foundations/cross_fitting.ipynb #17159cde
 class CrossFitted:
     """A `Learner` whose predictions are out of fold.
 
@@ -63,9 +63,14 @@ class CrossFitted:
         self.regressor, self.classifier, self.seed = regressor, classifier, seed
         self.design, self.fold = straight_design(features), _deal(study, seed)
         self.training = self.fold != np.arange(FOLDS)[:, None]
-        curved = curved_design(features, min(study.units // 3, 120))
-        self.smooth = [Linear(self.design, 0.1), Linear(curved, 1), Linear(curved, 30)]
-        self._fitted: dict[bytes, Array] = {}
+        budget = min(study.units // 3, 120)
+        bent, curved = (
+            curved_design(features, b) for b in (min(2 * self.design.shape[1], budget), budget)
+        )
+        self.bent = Linear(bent, 0.1)
+        self.smooth = [Linear(self.design, 0.1), self.bent, Linear(curved, 30), Linear(curved, 1)]
+        self._counts: Counts = 1.0
+        self._fitted: dict[object, Array] = {}
 
     def mean(self, values: Array, rows: Array, counts: Counts = 1.0) -> Array:
         return self._each_draw(self._mean, values, rows, counts)
@@ -78,12 +83,15 @@ class CrossFitted:
     def _each_draw(
         self, fit: Callable[[Array, Array], Array], values: Array, rows: Array, counts: Counts
     ) -> Array:
-        if np.ndim(counts):
-            weights = counts * rows
-            return np.reshape([fit(values, draw) for draw in np.atleast_2d(weights)], weights.shape)
-        key = values.tobytes() + rows.tobytes()  # the overlap check needs the same fits
+        if not np.array_equal(
+            counts, self._counts
+        ):  # checks, estimate and standard error share their fits
+            self._counts, self._fitted = counts, {}
+        key = fit.__name__, values.tobytes(), rows.tobytes()
         if key not in self._fitted:
-            self._fitted[key] = fit(values, rows.astype(float))
+            weights = counts * rows.astype(float)
+            fits = [fit(values, draw) for draw in np.atleast_2d(weights)]
+            self._fitted[key] = np.reshape(fits, weights.shape)
         return self._fitted[key]
 
     def _own_fold(self, predictions: Array) -> Array:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['estimate_effect']
 
-# %% ../../nbs/foundations/effect.ipynb #5ab0dcb0
+# %% ../../nbs/foundations/effect.ipynb #a7eac772
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from causalnb.core.errors import (
     IdentificationError,
@@ -29,9 +28,9 @@ from .doses import dose_response
 from .identification import Adjustment, identify
 from .linear import Linear
 from .study import Study, make_study
-from .uncertainty import bootstrap_se
+from .uncertainty import bootstrap_se, margin
 
-# %% ../../nbs/foundations/effect.ipynb #ecf5e335
+# %% ../../nbs/foundations/effect.ipynb #2c2652a8
 def estimate_effect(
     data: pd.DataFrame,
     treatment: Hashable,
@@ -101,11 +100,11 @@ def estimate_effect(
         raise InputError(
             "The estimate is not finite: some rows have no overlap, or values overflow."
         )
-    margin = float(stdtrit(study.units - 1, 0.975)) * se
+    reach = margin(study, se)
     return Estimate(
         value=value,
         se=se,
-        ci=(value - margin, value + margin),
+        ci=(value - reach, value + reach),
         naive=_naive(study, options),
         estimand=_estimand(study, treatment, outcome, plan),
         method=description,

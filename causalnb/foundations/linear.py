@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Learner', 'Linear', 'chance']
 
-# %% ../../nbs/foundations/linear.ipynb #964a5172
+# %% ../../nbs/foundations/linear.ipynb #a4919563
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Learner(Protocol):
     def log_odds(self, event: Array, rows: Array, counts: Counts = 1.0) -> Array:
         """The log-odds of `event`, given the features."""
 
-# %% ../../nbs/foundations/linear.ipynb #ecd16f7e
+# %% ../../nbs/foundations/linear.ipynb #fd863fb2
 class Linear:
     """A `Learner` that is linear in a design, to which it adds a constant.
 
@@ -60,16 +60,26 @@ class Linear:
         if self.design.shape[1] == 1:
             share = self.mean(event.astype(float), rows, counts).clip(1e-12, 1 - 1e-12)
             return np.asarray(np.log(share / (1 - share)))
-        fit = _newton(self, event, rows.astype(float), np.zeros(self.design.shape[1]))
-        if np.ndim(counts):  # every draw's answer lies near the whole sample's
-            fit = _newton(self, event, _weights(rows, counts), fit)
-        return np.asarray(fit @ self.design.T)
+        return _fit_odds(self, _Likelihood(event.astype(float)), rows, counts)
+
+    def top_up(self, weights: Array, arm: Array, target: Array, counts: Counts = 1.0) -> Array:
+        """The least change to an arm's weights that gives each term its total over `target`."""
+        shortfall = (counts * (target - weights)) @ self.design
+        return np.asarray(
+            arm * (self._solve(_weights(arm, counts), shortfall, self.penalty) @ self.design.T)
+        )
+
+    def balancing_odds(self, arm: Array, others: Array, counts: Counts = 1.0) -> Array:
+        """Weights for `arm` under which each term's total equals its total among `others`."""
+        return np.asarray(
+            arm * _odds(_fit_odds(self, _Balance(arm.astype(float)), arm | others, counts))
+        )
 
 
 def _weights(rows: Array, counts: Counts) -> Array:
     return counts if isinstance(counts, np.ndarray) and rows.all() else counts * rows.astype(float)
 
-# %% ../../nbs/foundations/linear.ipynb #b56f938f
+# %% ../../nbs/foundations/linear.ipynb #ae1720c2
 def chance(log_odds: Array) -> Array:
     """The logistic function, in a form that NumPy vectorises and that cannot overflow."""
     result = np.tanh(0.5 * log_odds)
@@ -78,19 +88,45 @@ def chance(log_odds: Array) -> Array:
     return np.asarray(result)
 
 
-def _newton(model: Linear, event: Array, weights: Array, fit: Array) -> Array:
-    penalty = max(model.penalty, 1e-3)  # keeps the fit finite where the classes separate
-    outcomes = event.astype(float)
+def _odds(log_odds: Array) -> Array:
+    return np.asarray(np.exp(np.minimum(log_odds, 50)))
+
+
+class _Likelihood(NamedTuple):
+    event: Array
+    least_penalty: float = 1e-3  # keeps the fit finite where the classes separate
+
+    def loss(self, log_odds: Array) -> Array:
+        return np.asarray(np.logaddexp(0, log_odds) - self.event * log_odds)
+
+    def derivatives(self, log_odds: Array) -> tuple[Array, Array]:
+        fitted = chance(log_odds)
+        return fitted - self.event, fitted * (1 - fitted)
+
+
+class _Balance(NamedTuple):
+    arm: Array
+    least_penalty: float = 1.0  # where exact balance is impossible, settles for near balance
+
+    def loss(self, log_odds: Array) -> Array:
+        return np.asarray(self.arm * _odds(log_odds) - (1 - self.arm) * log_odds)
+
+    def derivatives(self, log_odds: Array) -> tuple[Array, Array]:
+        weights = self.arm * _odds(log_odds)
+        return weights - (1 - self.arm), weights
+
+# %% ../../nbs/foundations/linear.ipynb #15d97249
+def _newton(model: Linear, objective: _Likelihood | _Balance, weights: Array, fit: Array) -> Array:
+    penalty = max(model.penalty, objective.least_penalty)
 
     def loss(fit: Array) -> Array:
-        odds = fit @ model.design.T
-        misfit = np.vecdot(np.logaddexp(0, odds) - outcomes * odds, weights)
+        misfit = np.vecdot(objective.loss(fit @ model.design.T), weights)
         return np.asarray(misfit + penalty * (fit[..., 1:] ** 2).sum(-1) / 2)
 
     for _ in range(100):
-        fitted = chance(fit @ model.design.T)
-        slope = (weights * (outcomes - fitted)) @ model.design - penalty * fit @ model._ridge
-        step = model._solve(weights * (fitted * (1 - fitted)), slope, penalty)
+        slopes, curvatures = objective.derivatives(fit @ model.design.T)
+        gradient = (weights * slopes) @ model.design + penalty * fit @ model._ridge
+        step = -model._solve(weights * curvatures, gradient, penalty)
         while (size := np.abs(step).max()) > 0.5 and (
             worse := loss(fit + step) > loss(fit) + 1e-9
         ).any():
@@ -100,3 +136,12 @@ def _newton(model: Linear, event: Array, weights: Array, fit: Array) -> Array:
         if size < (1e-2 if weights.ndim > 1 else 1e-5):
             break
     return fit
+
+
+def _fit_odds(
+    model: Linear, objective: _Likelihood | _Balance, rows: Array, counts: Counts
+) -> Array:
+    fit = _newton(model, objective, rows.astype(float), np.zeros(model.design.shape[1]))
+    if np.ndim(counts):  # every draw's answer lies near the whole sample's
+        fit = _newton(model, objective, _weights(rows, counts), fit)
+    return np.asarray(fit @ model.design.T)

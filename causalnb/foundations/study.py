@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Array', 'Counts', 'FEW_VALUES', 'MAX_LABELS', 'MAX_ARMS', 'MIN_ARM', 'MIN_CLUSTERS', 'Study', 'average', 'make_study']
 
-# %% ../../nbs/foundations/study.ipynb #aa012f52
+# %% ../../nbs/foundations/study.ipynb #af2e8f72
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from pandas.api import types
 
 from ..core.errors import InputError, listing, require_known
 
-# %% ../../nbs/foundations/study.ipynb #a6416618
+# %% ../../nbs/foundations/study.ipynb #fc1d1fd5
 Array: TypeAlias = NDArray[Any]
 Counts: TypeAlias = Array | float  # how often each row is drawn: 1.0, [rows] or [draws, rows]
 
@@ -64,11 +65,16 @@ class Study:
         """The rows over which the effect is averaged."""
         return self.treated if self.on_treated else self.everyone
 
+    @cached_property
+    def arm_sizes(self) -> Array:
+        """The independent units (rows, or clusters) in each of the compared arms."""
+        arms = [self.everyone] if self.continuous else [self.treated, self.control]
+        return np.array([np.count_nonzero(np.bincount(self.cluster[arm])) for arm in arms])
+
     @property
     def units(self) -> int:
-        """The independent units (rows, or clusters) in the smaller arm."""
-        arms = [self.everyone] if self.continuous else [self.treated, self.control]
-        return int(min(np.count_nonzero(np.bincount(self.cluster[arm])) for arm in arms))
+        """The independent units in the smaller arm."""
+        return int(self.arm_sizes.min())
 
 
 def average(values: Array, weights: Counts) -> Array:

@@ -57,7 +57,7 @@ def _part(position: int) -> Callable[..., Any]:
 
     return np.vectorize(write, otypes=[object])
 
-# %% ../../nbs/worlds/stories.ipynb #ca5985d5
+# %% ../../nbs/worlds/stories.ipynb #0569d120
 def story_world() -> SCM:
     """A `condition` and a background (`plot`, `name`, `detail`) write a story's three parts."""
     return SCM(
@@ -74,8 +74,9 @@ def story_world() -> SCM:
 
 
 def sample_stories(count: int, seed: int = 0) -> pd.DataFrame:
-    """Stories that take the plots in turn. `references` holds each one's true counterfactual ending."""
-    world = story_world().do(plot=np.arange(count) % len(_PLOTS))
+    """Stories that take the plots and conditions in turn. `references` holds each one's true counterfactual ending."""
+    turn, plot = np.divmod(np.arange(count), len(_PLOTS))
+    world = story_world().do(plot=plot, condition=turn % 2)
     actual = world.sample(count, seed)
     other = world.do(condition=1 - actual["condition"].to_numpy()).sample(count, seed)
     return actual.assign(
