@@ -13,7 +13,7 @@ test: check  ## every check, every test, and every lesson at quick size
 	$(BIN)/pytest
 
 lab: $(READY)  ## open the course in JupyterLab
-	$(BIN)/jupyter lab nbs/index.ipynb --ServerApp.root_dir=nbs
+	$(BIN)/jupyter lab nbs/index.ipynb --ServerApp.root_dir=. $(if $(filter 0,$(shell id -u)),--allow-root)
 
 setup: $(READY)
 

@@ -29,19 +29,26 @@ def table(rows: int) -> pd.DataFrame:
     random = np.random.default_rng(0)
     z = random.normal(size=(rows, 5))
     t = random.random(rows) < expit(0.3 * z.sum(1))
-    return pd.DataFrame(z, columns=CONFOUNDERS).assign(t=t, y=2 * t + z.sum(1) + random.normal(size=rows))
+    return pd.DataFrame(z, columns=CONFOUNDERS).assign(
+        t=t, y=2 * t + z.sum(1) + random.normal(size=rows)
+    )
 
 
 def ours(data: pd.DataFrame, method: str) -> tuple[float, ...]:
-    fit = estimate_effect(data, "t", "y", graph=GRAPH, method=method, learner="linear", bootstrap=DRAWS)
+    fit = estimate_effect(
+        data, "t", "y", graph=GRAPH, method=method, learner="linear", bootstrap=DRAWS
+    )
     return fit.interval
 
 
 def dowhy(data: pd.DataFrame, method: str) -> tuple[float, ...]:
     model = CausalModel(data.copy(), "t", "y", graph=GRAPH)
     fit = model.estimate_effect(
-        model.identify_effect(), DOWHY_NAMES[method], confidence_intervals="bootstrap",
-        effect_modifiers=[], method_params={"num_simulations": DRAWS},
+        model.identify_effect(),
+        DOWHY_NAMES[method],
+        confidence_intervals="bootstrap",
+        effect_modifiers=[],
+        method_params={"num_simulations": DRAWS},
     )
     return fit.value, *np.ravel(fit.get_confidence_intervals())
 
@@ -58,10 +65,17 @@ def timed(call: Callable[[], tuple[float, ...]], repeats: int) -> tuple[float, s
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module="dowhy")
-    print("| rows | method | causalnb (s) | DoWhy (s) | ratio | causalnb | DoWhy |\n" + "|---" * 7 + "|")
+    print(
+        "| rows | method | causalnb (s) | DoWhy (s) | ratio | causalnb | DoWhy |\n"
+        + "|---" * 7
+        + "|"
+    )
     for rows, repeats in [(1_000, 3), (10_000, 3), (100_000, 1)]:
         data = table(rows)
         for method in DOWHY_NAMES:
             fast, our_answer = timed(partial(ours, data, method), 5)
             slow, their_answer = timed(partial(dowhy, data, method), repeats)
-            print(f"| {rows:,} | {method} | {fast:.3f} | {slow:.2f} | {slow / fast:.0f}x | {our_answer} | {their_answer} |", flush=True)
+            print(
+                f"| {rows:,} | {method} | {fast:.3f} | {slow:.2f} | {slow / fast:.0f}x | {our_answer} | {their_answer} |",
+                flush=True,
+            )

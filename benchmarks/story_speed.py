@@ -25,8 +25,11 @@ def with_generate(model: Loaded, story: Story, tokens: int) -> None:
     texts = [FEW_SHOT + edit_prompt(story), story.as_told, story.as_changed]
     inputs = model.tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
     model.network.generate(
-        **inputs.to(model.network.device), logits_processor=[Guidance()], do_sample=False,
-        min_new_tokens=tokens, max_new_tokens=tokens,
+        **inputs.to(model.network.device),
+        logits_processor=[Guidance()],
+        do_sample=False,
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
     )
 
 
@@ -40,10 +43,16 @@ if __name__ == "__main__":
     model = load_model(DEFAULT_MODEL, "causal")
     stories = as_stories(datasets.load("timetravel")["dev"].sample(24, random_state=1))
     print(f"{model.network.device}, {model.network.dtype}; seconds a story")
-    print(f"first call, which reads the examples: {seconds(partial(rewrite_story, *stories[0])):.2f}")
+    print(
+        f"first call, which reads the examples: {seconds(partial(rewrite_story, *stories[0])):.2f}"
+    )
     ours = [seconds(partial(rewrite_story, *story)) for story in stories]
     print(f"rewrite_story: median {np.median(ours):.2f}, slowest {max(ours):.2f}")
     print(f"rewrite_stories: {seconds(partial(rewrite_stories, stories)) / len(stories):.2f}")
     lengths = [len(model.tokenizer.encode(rewrite.text)) for rewrite in rewrite_stories(stories)]
-    theirs = [seconds(partial(with_generate, model, *job)) for job in zip(stories, lengths, strict=True)]
-    print(f"generate, for as many tokens: median {np.median(theirs):.2f}, slowest {max(theirs):.2f}")
+    theirs = [
+        seconds(partial(with_generate, model, *job)) for job in zip(stories, lengths, strict=True)
+    ]
+    print(
+        f"generate, for as many tokens: median {np.median(theirs):.2f}, slowest {max(theirs):.2f}"
+    )

@@ -4,8 +4,12 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from nbgrader.preprocessors import ClearSolutions
 
-PARAMETERS = 'size = "quick"\ndevice = "auto"\nrate = 0.5\nflag = True\nnote = ""\ntext_model = "big"'
-START = "from causalnb.course.scoreboard import start_lesson\nboard = start_lesson(size, full_only='x')"
+PARAMETERS = (
+    'size = "quick"\ndevice = "auto"\nrate = 0.5\nflag = True\nnote = ""\ntext_model = "big"'
+)
+START = (
+    "from causalnb.course.scoreboard import start_lesson\nboard = start_lesson(size, full_only='x')"
+)
 
 
 def write_lesson(path, *cells):
@@ -26,6 +30,8 @@ def with_stubs(path):
     notebook = nbformat.read(path, 4)
     student, _ = ClearSolutions().preprocess(nbformat.read(path, 4), {})
     for stub, check in exercises(student):
-        source = f"import pytest\nwith pytest.raises(NotImplementedError):\n    exec({check.source!r})"
+        source = (
+            f"import pytest\nwith pytest.raises(NotImplementedError):\n    exec({check.source!r})"
+        )
         notebook.cells += [new_code_cell(stub.source), new_code_cell(source)]
     return notebook

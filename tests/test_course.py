@@ -29,50 +29,103 @@ def test_list(capsys):
     assert main(["list", "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)
     assert [row["name"] for row in listed][:2] == ["backdoor", "frontdoor"]
-    assert all(set(row) == {"name", "part", "title", "paper"} and all(row.values()) for row in listed)
+    assert all(
+        set(row) == {"name", "part", "title", "paper"} and all(row.values()) for row in listed
+    )
 
 
 def test_a_run_gets_typed_parameters_and_saves_its_scoreboard(tmp_path, capsys, monkeypatch):
     decoy = tmp_path / "jupyter/kernels/python3"
     decoy.mkdir(parents=True)
-    (decoy / "kernel.json").write_text('{"argv": ["false"], "display_name": "x", "language": "python"}')
+    (decoy / "kernel.json").write_text(
+        '{"argv": ["false"], "display_name": "x", "language": "python"}'
+    )
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
     note = 'a "quoted"\n\\ note\'); raise SystemExit'
     claims = f"assert flag is False and note == {note!r} and text_model == 'stand-in'"
     path = write_lesson(tmp_path / "mine.ipynb", START, claims, SHOW)
-    assert main(["run", path, "-p", "flag", "false", "-p", "rate", "2", "-p", "note", note, "--stand-ins"]) == 0
+    assert (
+        main(
+            [
+                "run",
+                path,
+                "-p",
+                "flag",
+                "false",
+                "-p",
+                "rate",
+                "2",
+                "-p",
+                "note",
+                note,
+                "--stand-ins",
+            ]
+        )
+        == 0
+    )
     saved = json.loads((tmp_path / "runs/mine.json").read_text())
-    assert list(saved) == ["format", "lesson", "size", "device", "seconds", "parameters", "source", "rows"]
-    assert saved["rows"] == [{"data": "[red]world $a^$", "method": "a method", "role": "causal", "metric": "score", "value": 2, "low": 0, "high": 9}]
+    assert list(saved) == [
+        "format",
+        "lesson",
+        "size",
+        "device",
+        "seconds",
+        "parameters",
+        "source",
+        "rows",
+    ]
+    assert saved["rows"] == [
+        {
+            "data": "[red]world $a^$",
+            "method": "a method",
+            "role": "causal",
+            "metric": "score",
+            "value": 2,
+            "low": 0,
+            "high": 9,
+        }
+    ]
     printed = capsys.readouterr()
-    assert all(text in printed.out for text in ["[red]world", "2.00 [0.00, 9.00]", "runs/mine.ipynb", "mean nothing"])
+    assert all(
+        text in printed.out
+        for text in ["[red]world", "2.00 [0.00, 9.00]", "runs/mine.ipynb", "mean nothing"]
+    )
     assert "mine: cell" in printed.err
 
 
-@pytest.mark.parametrize(("cell", "cause"), [("1 / 0", "ZeroDivisionError"), ("import os; os._exit(1)", "kernel died")])
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("1 / 0", "ZeroDivisionError"), ("import os; os._exit(1)", "kernel died")]
+)
 def test_a_failure_names_its_cell_and_stops_no_other_lesson(tmp_path, capsys, cell, cause):
-    broken = write_lesson(tmp_path / "broken.ipynb", "print('so far')", new_markdown_cell("## Trouble"), cell)
+    broken = write_lesson(
+        tmp_path / "broken.ipynb", "print('so far')", new_markdown_cell("## Trouble"), cell
+    )
     sound = write_lesson(tmp_path / "sound.ipynb", START, SHOW)
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs/broken.json").write_text("an earlier run's")
     assert main(["run", broken, sound, "--jobs", "2"]) == 1
     message = capsys.readouterr().err
-    assert all(text in message for text in ["cell 5, under 'Trouble'", cell, cause, "runs/broken.ipynb"])
+    assert all(
+        text in message for text in ["cell 5, under 'Trouble'", cell, cause, "runs/broken.ipynb"]
+    )
     assert "so far\\n" in (tmp_path / "runs/broken.ipynb").read_text()
     assert [path.name for path in tmp_path.glob("runs/*.json")] == ["sound.json"]
 
 
-@pytest.mark.parametrize(("arguments", "message"), [
-    ("run bakdoor", "Did you mean 'backdoor'"),
-    ("run backdoor -p sede 1", "Did you mean 'seed'"),
-    ("run backdoor -p seed many", "a value like 0"),
-    ("run backdoor nwgm -p rows 10", "Unknown nwgm parameter"),
-    ("run backdoor --size ful", "Did you mean 'full'"),
-    ("run backdoor --device gpu", "Unknown device"),
-    ("run backdoor --jobs 0", "at least 1"),
-    ("run", "--all"),
-    ("run absent.ipynb", "Cannot read"),
-])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run bakdoor", "Did you mean 'backdoor'"),
+        ("run backdoor -p sede 1", "Did you mean 'seed'"),
+        ("run backdoor -p seed many", "a value like 0"),
+        ("run backdoor nwgm -p rows 10", "Unknown nwgm parameter"),
+        ("run backdoor --size ful", "Did you mean 'full'"),
+        ("run backdoor --device gpu", "Unknown device"),
+        ("run backdoor --jobs 0", "at least 1"),
+        ("run", "--all"),
+        ("run absent.ipynb", "Cannot read"),
+    ],
+)
 def test_mistakes_are_refused_before_anything_runs(tmp_path, capsys, arguments, message):
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
@@ -81,7 +134,8 @@ def test_mistakes_are_refused_before_anything_runs(tmp_path, capsys, arguments, 
 
 def test_nothing_overwrites_an_edited_lesson(tmp_path, capsys):
     assert main(["init", "course"]) == 0
-    assert len(list(tmp_path.glob("course/*/*.ipynb"))) == len(all_lessons())
+    copied = {path.stem for path in tmp_path.glob("course/*/*.ipynb")}
+    assert {"long_tail", *(lesson.name for lesson in all_lessons())} <= copied
     mine = tmp_path / "course/foundations/backdoor.ipynb"
     mine.write_bytes(edited := mine.read_bytes().replace(b"rows = 4000", b"rows = 99"))
     assert main(["init", "course"]) == 0 and "left as it is" in capsys.readouterr().out
@@ -101,7 +155,9 @@ def test_saving_keeps_results_and_drops_the_rest(tmp_path):
     nbformat.validate(nbformat.read(path, 4))
     text = path.read_text()
     assert "kept\\n" in text and "image/png" in text
-    assert not any(debris in text for debris in ["a row of public data", "a bar", "papermill", "injected"])
+    assert not any(
+        debris in text for debris in ["a row of public data", "a bar", "papermill", "injected"]
+    )
     assert find_lesson(str(path)) == before
 
 
@@ -110,7 +166,9 @@ def test_the_check_notices_stale_files(tmp_path):
         shutil.copytree(resource("nbs").parent / name, tmp_path / name)
     shutil.copy(resource("nbs").parent / "pyproject.toml", tmp_path)
     (tmp_path / "README.md").write_text("old")
-    (tmp_path / "causalnb/core/errors.py").write_text((tmp_path / "causalnb/core/errors.py").read_text() + "# edit\n")
+    (tmp_path / "causalnb/core/errors.py").write_text(
+        (tmp_path / "causalnb/core/errors.py").read_text() + "# edit\n"
+    )
     (tmp_path / "causalnb/core/orphan.py").touch()
     stale = [line.split()[0] for line in maintenance._check()]
     assert stale == ["causalnb/core/errors.py", "causalnb/core/orphan.py", "README.md"]
@@ -119,7 +177,12 @@ def test_the_check_notices_stale_files(tmp_path):
 def test_exercise_checks(capsys):
     check([1, 2 + 1e-9], [1, 2], mistakes={"sign": [-1, -2]})
     assert "Correct" in capsys.readouterr().out
-    for answer, hint in [([-1, -2], "sign"), (None, "returned nothing"), (1, "You gave 1"), ("a", "You gave")]:
+    for answer, hint in [
+        ([-1, -2], "sign"),
+        (None, "returned nothing"),
+        (1, "You gave 1"),
+        ("a", "You gave"),
+    ]:
         with pytest.raises(WrongAnswer, match=hint):
             check(answer, [1, 2], mistakes={"sign": [-1, -2]})
     with pytest.raises(ValueError, match="cannot tell"):
@@ -147,7 +210,11 @@ def test_light_names_load_no_heavy_library():
 def test_a_wheel_built_from_the_sdist_carries_and_runs_the_lessons(tmp_path, monkeypatch):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info", "__pycache__")
     shutil.copytree(resource("nbs").parent, tmp_path / "source", ignore=ignored)
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", "dist", "source"], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", "dist", "source"],
+        check=True,
+        capture_output=True,
+    )
     zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).extractall(tmp_path / "site")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     code = (
@@ -157,4 +224,7 @@ def test_a_wheel_built_from_the_sdist_carries_and_runs_the_lessons(tmp_path, mon
         "raise SystemExit(cli.main(['run', 'frontdoor', '-p', 'repeats', '5']))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert all((tmp_path / "site/causalnb" / name).exists() for name in ["py.typed", "__init__.pyi", "data/indexes"])
+    assert all(
+        (tmp_path / "site/causalnb" / name).exists()
+        for name in ["py.typed", "__init__.pyi", "data/indexes"]
+    )

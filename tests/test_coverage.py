@@ -5,8 +5,12 @@ CASES = cases()
 # One case for each way of computing a standard error; `make bench` runs them all.
 CHOSEN = [
     *(name for name in CASES if name.endswith("ate, linear")),
-    "matching, att, linear", "matching, clustered", "aipw, clustered", "aipw, ate, curved",
-    "regression, two doses", "frontdoor, two mediators",
+    "matching, att, linear",
+    "matching, clustered",
+    "aipw, clustered",
+    "aipw, ate, curved",
+    "regression, two doses",
+    "frontdoor, two mediators",
 ]
 
 

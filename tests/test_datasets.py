@@ -27,7 +27,9 @@ def publish(tmp_path, monkeypatch):
     """Serve a dataset's files, one by one or as an archive, and list it in a catalogue."""
     site, data = tmp_path / "site", tmp_path / "data"
     site.mkdir(), data.mkdir()
-    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site))
+    server = ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)
+    )
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.setattr(files, "resource", lambda path: tmp_path / path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -36,12 +38,16 @@ def publish(tmp_path, monkeypatch):
     def publish(name, contents, archived=None):
         entry = {"name": name}
         if archived is None:
-            entry["files"] = [{"path": p, "url": f"{url}/{p}", "sha256": sha256(c)} for p, c in contents.items()]
+            entry["files"] = [
+                {"path": p, "url": f"{url}/{p}", "sha256": sha256(c)} for p, c in contents.items()
+            ]
             for path, content in contents.items():
                 (site / path).write_bytes(content)
         else:
             entry |= {"archive": f"{url}/all.tar.gz", "index": "index.tsv"}
-            (data / "index.tsv").write_text("".join(f"{p}\t{sha256(c)}\n" for p, c in contents.items()))
+            (data / "index.tsv").write_text(
+                "".join(f"{p}\t{sha256(c)}\n" for p, c in contents.items())
+            )
             with tarfile.open(site / "all.tar.gz", "w:gz") as archive:
                 for path, content in archived.items():
                     member = tarfile.TarInfo(f"repository-commit/{path}")
@@ -66,12 +72,16 @@ def png(shade):
 def test_a_download_is_cached(publish):
     site = publish("banking77", QUERIES)
     first = datasets.load("banking77")["train"]
-    assert first.to_dict("records") == [{"text": "Where, oh where,\nis my card?", "category": "card"}]
+    assert first.to_dict("records") == [
+        {"text": "Where, oh where,\nis my card?", "category": "card"}
+    ]
     (site / "train.csv").unlink()
     assert datasets.load("banking77")["train"].equals(first)
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.write_text("other"), lambda path: path.unlink()])
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.write_text("other"), lambda path: path.unlink()]
+)
 def test_a_failed_download_leaves_nothing(publish, tmp_path, damage):
     damage(publish("banking77", QUERIES) / "train.csv")
     with pytest.raises(datasets.DatasetError, match="CAUSALNB_DATA"):
@@ -98,10 +108,15 @@ def test_only_indexed_files_leave_an_archive(publish, tmp_path):
     tables = datasets.load("cifar100-subset")
     assert tables["test"]["label"].tolist() == ["moth"]
     assert np.array_equal(tables["train"]["image"][0], np.full((32, 32, 3), 10))
-    assert {path.name for path in (tmp_path / "cache").rglob("*") if path.is_file()} == {"a.png", "b.png"}
+    assert {path.name for path in (tmp_path / "cache").rglob("*") if path.is_file()} == {
+        "a.png",
+        "b.png",
+    }
 
 
-@pytest.mark.parametrize(("archived", "cause"), [({"train/kite/a.png": b"other"}, "checksum"), ({}, "lacks")])
+@pytest.mark.parametrize(
+    ("archived", "cause"), [({"train/kite/a.png": b"other"}, "checksum"), ({}, "lacks")]
+)
 def test_a_wrong_archive_leaves_nothing(publish, tmp_path, archived, cause):
     publish("cifar100-subset", {"train/kite/a.png": png(10)}, archived)
     with pytest.raises(datasets.DatasetError, match=cause):
@@ -112,15 +127,24 @@ def test_a_wrong_archive_leaves_nothing(publish, tmp_path, archived, cause):
 def test_both_layouts_of_timetravel(publish):
     story = {"premise": "p", "edited_endings": [["C.", "D."]] * 3}
     endings = {"dev_data.json": "A. B.", "test_data.json": ["A.", "B."]}
-    publish("timetravel", {path: json.dumps(story | {"original_ending": e}).encode() for path, e in endings.items()})
+    publish(
+        "timetravel",
+        {path: json.dumps(story | {"original_ending": e}).encode() for path, e in endings.items()},
+    )
     for split in ("dev", "test"):
-        assert datasets.load("timetravel")[split].to_dict("records") == [{"premise": "p", "ending": "A. B.", "references": ["C. D."] * 3}]
+        assert datasets.load("timetravel")[split].to_dict("records") == [
+            {"premise": "p", "ending": "A. B.", "references": ["C. D."] * 3}
+        ]
 
 
 def test_headerless_ihdp_and_stata_lalonde(publish):
     publish("ihdp", {"ihdp_npci_1.csv": ",".join(map(str, range(30))).encode()})
-    assert datasets.load("ihdp")["ihdp_npci_1"][["treatment", "mu1", "x25"]].to_numpy().tolist() == [[0, 4, 29]]
-    pd.DataFrame({"treat": [1, 0], "re78": [5.0, 7.0]}).to_stata(buffer := io.BytesIO(), write_index=False)
+    assert datasets.load("ihdp")["ihdp_npci_1"][
+        ["treatment", "mu1", "x25"]
+    ].to_numpy().tolist() == [[0, 4, 29]]
+    pd.DataFrame({"treat": [1, 0], "re78": [5.0, 7.0]}).to_stata(
+        buffer := io.BytesIO(), write_index=False
+    )
     publish("lalonde-psid", {"nsw_dw.dta": buffer.getvalue()})
     assert datasets.load("lalonde-psid")["nsw_dw"]["re78"].tolist() == [5, 7]
 
@@ -130,6 +154,9 @@ def test_the_catalogue_is_pinned_and_credited():
         assert entry["credit"] and entry["licence"]
         if "archive" in entry:
             assert resource(f"data/{entry['index']}").exists()
-        assert all(len(file["sha256"]) == 64 and file["url"].startswith("https://") for file in entry.get("files", []))
+        assert all(
+            len(file["sha256"]) == 64 and file["url"].startswith("https://")
+            for file in entry.get("files", [])
+        )
     with pytest.raises(InputError, match="Did you mean 'ihdp'"):
         datasets.load("idhp")

@@ -14,24 +14,36 @@ def random_dag(random, nodes, density):
     return graph
 
 
-@pytest.mark.parametrize(("text", "edges"), [
-    ("z -> t; z -> y\n t->y;", {("z", "t"), ("z", "y"), ("t", "y")}),
-    ("a, b --> c <- d", {("a", "c"), ("b", "c"), ("d", "c")}),
-    ("digraph g { a -> b; }", {("a", "b")}),
-    ("pre-tax income ($) -> 体重", {("pre-tax income ($)", "体重")}),
-    ('"a; b -> c, d" -> e', {("a; b -> c, d", "e")}),
-    ("a <-> b", {("U(a, b)", "a"), ("U(a, b)", "b")}),
-])
+@pytest.mark.parametrize(
+    ("text", "edges"),
+    [
+        ("z -> t; z -> y\n t->y;", {("z", "t"), ("z", "y"), ("t", "y")}),
+        ("a, b --> c <- d", {("a", "c"), ("b", "c"), ("d", "c")}),
+        ("digraph g { a -> b; }", {("a", "b")}),
+        ("pre-tax income ($) -> 体重", {("pre-tax income ($)", "体重")}),
+        ('"a; b -> c, d" -> e', {("a; b -> c, d", "e")}),
+        ("a <-> b", {("U(a, b)", "a"), ("U(a, b)", "b")}),
+    ],
+)
 def test_text_is_read(text, edges):
     assert set(as_graph(text).edges) == edges
 
 
-@pytest.mark.parametrize(("source", "cause"), [
-    ("a -> ", "Cannot read"), ("a -- b", "Cannot read"), ('"a -> b', "Cannot read"),
-    ("a , " * 500 + "{", "Cannot read"),
-    ("a -> b -> a", "cycle: a -> b -> a"), (nx.Graph([(1, 2)]), "undirected"), (["ab"], "pairs"), (3, "pairs"),
-    (nx.path_graph(1001, nx.DiGraph), "limit"),
-], ids=lambda value: str(value)[:20])
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("a -> ", "Cannot read"),
+        ("a -- b", "Cannot read"),
+        ('"a -> b', "Cannot read"),
+        ("a , " * 500 + "{", "Cannot read"),
+        ("a -> b -> a", "cycle: a -> b -> a"),
+        (nx.Graph([(1, 2)]), "undirected"),
+        (["ab"], "pairs"),
+        (3, "pairs"),
+        (nx.path_graph(1001, nx.DiGraph), "limit"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
 def test_bad_graphs_are_refused(source, cause):
     with pytest.raises(InputError, match=cause):
         as_graph(source)
@@ -48,32 +60,38 @@ def test_open_path_agrees_with_networkx():
         assert path is None or nx.is_simple_path(graph.to_undirected(), path)
 
 
-@pytest.mark.parametrize(("graph", "confounders", "mediators"), [
-    ("z -> t, y; t -> y", "z", ""),
-    ("t -> y; t, y -> c", "", ""),
-    ("t -> m -> y; z -> t, y", "z", ""),
-    ("t -> y; t <-> c; c <-> y", "", ""),
-    ("z -> t -> y", "", ""),
-    ("t -> y; z -> y", "z", ""),
-    ("t -> y; u -> t; u -> z -> y", "z", ""),
-    ("t <-> y; t -> m -> y", "", "m"),
-    ("t <-> y; t -> m, c -> y", "", "mc"),
-    ("t <-> y; t -> m -> y; z -> t, m", "z", "m"),
-])
+@pytest.mark.parametrize(
+    ("graph", "confounders", "mediators"),
+    [
+        ("z -> t, y; t -> y", "z", ""),
+        ("t -> y; t, y -> c", "", ""),
+        ("t -> m -> y; z -> t, y", "z", ""),
+        ("t -> y; t <-> c; c <-> y", "", ""),
+        ("z -> t -> y", "", ""),
+        ("t -> y; z -> y", "z", ""),
+        ("t -> y; u -> t; u -> z -> y", "z", ""),
+        ("t <-> y; t -> m -> y", "", "m"),
+        ("t <-> y; t -> m, c -> y", "", "mc"),
+        ("t <-> y; t -> m -> y; z -> t, m", "z", "m"),
+    ],
+)
 def test_identification(graph, confounders, mediators):
     assert identify(graph, "t", "y", list("tyzcm")) == (list(confounders), list(mediators))
 
 
-@pytest.mark.parametrize(("graph", "given", "cause"), [
-    ("u -> t, y; t -> y", {}, "t <- u -> y is open"),
-    ("u -> t, y; t -> m -> y; t -> y", {}, "t <- u -> y is open"),
-    ("u -> t, y, m; t -> m -> y", {}, "t <- u -> y is open"),
-    ("agee -> t, y; t -> y", {}, "Did you mean 'age'"),
-    ("y -> t", {}, "no directed path"),
-    ("t -> m -> y", {"confounders": ["m"]}, "descendant"),
-    ("t -> y; u -> t, m; v -> m, y", {"confounders": ["m"]}, "t <- u -> m <- v -> y is open"),
-    ("t -> m -> y; t -> y", {"mediators": ["m"]}, "t -> y goes around"),
-])
+@pytest.mark.parametrize(
+    ("graph", "given", "cause"),
+    [
+        ("u -> t, y; t -> y", {}, "t <- u -> y is open"),
+        ("u -> t, y; t -> m -> y; t -> y", {}, "t <- u -> y is open"),
+        ("u -> t, y, m; t -> m -> y", {}, "t <- u -> y is open"),
+        ("agee -> t, y; t -> y", {}, "Did you mean 'age'"),
+        ("y -> t", {}, "no directed path"),
+        ("t -> m -> y", {"confounders": ["m"]}, "descendant"),
+        ("t -> y; u -> t, m; v -> m, y", {"confounders": ["m"]}, "t <- u -> m <- v -> y is open"),
+        ("t -> m -> y; t -> y", {"mediators": ["m"]}, "t -> y goes around"),
+    ],
+)
 def test_refusals_name_the_path(graph, given, cause):
     with pytest.raises(IdentificationError, match=cause):
         identify(graph, "t", "y", ["t", "y", "m", "age"], **given)

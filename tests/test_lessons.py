@@ -24,7 +24,9 @@ def test_it_runs_with_solutions_passing_and_stubs_failing(lesson, tmp_path):
     assert {"naive", "causal"} <= {row["role"] for row in scoreboard["rows"]}
     executed = nbformat.read(tmp_path / "runs" / lesson.path.name, 4)
     assert all("Correct" in check.outputs[-1].text for _, check in exercises(executed))
-    assert not re.search(r"\w+Warning: ", json.dumps([cell.get("outputs") for cell in executed.cells]))
+    assert not re.search(
+        r"\w+Warning: ", json.dumps([cell.get("outputs") for cell in executed.cells])
+    )
     assert not (tmp_path / "cache" / "datasets").exists()
 
 
@@ -53,13 +55,24 @@ def test_what_is_saved_is_a_clean_full_run(lesson):
 
 def test_links_between_pages_lead_somewhere():
     root = resource("nbs").parent
-    pages = [*root.glob("*.md"), *root.glob("nbs/guide/*.md"), *root.glob("nbs/*/*.ipynb"), root / "nbs/index.ipynb"]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+\.\w+)[#)]", page.read_text(encoding="utf-8"))]
+    pages = [
+        *root.glob("*.md"),
+        *root.glob("nbs/guide/*.md"),
+        *root.glob("nbs/*/*.ipynb"),
+        root / "nbs/index.ipynb",
+    ]
+    links = [
+        (page, link)
+        for page in pages
+        for link in re.findall(r"\]\(([\w./-]+\.\w+)[#)]", page.read_text(encoding="utf-8"))
+    ]
     assert len(links) > 20
     assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
 
 
-@pytest.mark.parametrize("page", sorted(resource("nbs/guide").glob("*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", sorted(resource("nbs/guide").glob("*.md")), ids=lambda page: page.name
+)
 def test_the_manual_s_examples_run(page):
     names = {}
     for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text(encoding="utf-8")):

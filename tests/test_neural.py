@@ -7,7 +7,14 @@ import torch
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from causalnb import AdjustedHead, ConfounderDictionary, DeconfoundedHead, InputError, TDEClassifier, nwgm
+from causalnb import (
+    AdjustedHead,
+    ConfounderDictionary,
+    DeconfoundedHead,
+    InputError,
+    TDEClassifier,
+    nwgm,
+)
 from causalnb.neural.long_tail import folds, out_of_fold_accuracy, rival_predictions
 from causalnb.neural.nwgm import exact_adjustment, nwgm_error_bound
 from causalnb.neural.tde import exempt_background
@@ -22,14 +29,18 @@ def seed():
 def test_nwgm_on_batches_with_a_prior_for_each():
     logits, prior = torch.randn(2, 3, 5, 4).double(), torch.randn(2, 3, 5).double().softmax(-1)
     geometric = (logits.softmax(-1) ** prior[..., None]).prod(-2)
-    assert torch.allclose(nwgm(logits, prior), geometric / geometric.sum(-1, keepdim=True), atol=1e-12)
+    assert torch.allclose(
+        nwgm(logits, prior), geometric / geometric.sum(-1, keepdim=True), atol=1e-12
+    )
     assert torch.allclose(nwgm_error_bound(logits, prior), 1 - geometric.sum(-1))
     assert torch.autograd.gradcheck(lambda f: nwgm(f, prior), logits.requires_grad_())
 
 
 def test_nwgm_is_exact_when_strata_differ_by_a_constant_and_stable_at_extremes():
     logits = torch.randn(1, 4) + 1000 * torch.arange(3.0)[:, None]
-    assert torch.allclose(nwgm(logits, [0.2, 0.3, 0.5]), exact_adjustment(logits, [0.2, 0.3, 0.5]), atol=1e-3)
+    assert torch.allclose(
+        nwgm(logits, [0.2, 0.3, 0.5]), exact_adjustment(logits, [0.2, 0.3, 0.5]), atol=1e-3
+    )
     assert nwgm(torch.tensor([[1e4, 0], [0, 1e4]]).bfloat16(), [0.5, 0.5]).tolist() == [0.5, 0.5]
 
 
@@ -40,11 +51,17 @@ def test_the_two_class_bound():
     assert (error <= gaps.var(1, correction=0) / (12 * 3**0.5)).all()
 
 
-@pytest.mark.parametrize(("logits", "prior", "cause"), [
-    (torch.zeros(2, 3), [1, 1], "sum to 1"), (torch.zeros(2, 3), [1.5, -0.5], "non-negative"),
-    (torch.zeros(2, 3), [0.2, 0.3, 0.5], "one weight for each stratum"), (torch.zeros(3), [1], "shape"),
-    (torch.zeros(2, 3), [float("nan"), 1], "sum to 1"), (torch.full((1, 3), torch.nan), [1], "NaN"),
-])
+@pytest.mark.parametrize(
+    ("logits", "prior", "cause"),
+    [
+        (torch.zeros(2, 3), [1, 1], "sum to 1"),
+        (torch.zeros(2, 3), [1.5, -0.5], "non-negative"),
+        (torch.zeros(2, 3), [0.2, 0.3, 0.5], "one weight for each stratum"),
+        (torch.zeros(3), [1], "shape"),
+        (torch.zeros(2, 3), [float("nan"), 1], "sum to 1"),
+        (torch.full((1, 3), torch.nan), [1], "NaN"),
+    ],
+)
 def test_nwgm_refuses(logits, prior, cause):
     with pytest.raises(InputError, match=cause):
         nwgm(logits, prior)
@@ -53,7 +70,9 @@ def test_nwgm_refuses(logits, prior, cause):
 def test_the_dictionary_holds_stratum_means_and_ignores_their_order():
     features, strata = torch.randn(50, 6), torch.arange(50) % 4
     layer = ConfounderDictionary.from_features(features, strata, query_width=3)
-    assert layer.entries.numpy() == pytest.approx(pd.DataFrame(features.numpy()).groupby(strata.numpy()).mean().to_numpy(), abs=1e-6)
+    assert layer.entries.numpy() == pytest.approx(
+        pd.DataFrame(features.numpy()).groupby(strata.numpy()).mean().to_numpy(), abs=1e-6
+    )
     query = torch.randn(2, 7, 3)
     before = layer(query)
     layer.entries, layer.prior = layer.entries.flip(0), layer.prior.flip(0)
@@ -63,7 +82,11 @@ def test_the_dictionary_holds_stratum_means_and_ignores_their_order():
 
 
 def test_intervening_is_the_average_over_forced_strata():
-    features, labels, strata = torch.randn(9, 5), torch.arange(9) % 4, torch.tensor([0] * 6 + [1] * 3)
+    features, labels, strata = (
+        torch.randn(9, 5),
+        torch.arange(9) % 4,
+        torch.tensor([0] * 6 + [1] * 3),
+    )
     head = AdjustedHead(5, labels, strata)
     forced = [head(features, torch.full([9], z)).softmax(-1) for z in (0, 1)]
     assert torch.allclose(head.intervene(features), 2 / 3 * forced[0] + forced[1] / 3)
@@ -78,7 +101,11 @@ def test_the_head_follows_the_paper_s_equations():
     for k, part in enumerate([slice(0, 3), slice(3, 6)]):
         for i in range(3):
             w, cosine = head.weight[i, k].detach(), torch.cosine_similarity(x[part], d[part], 0)
-            expected[i] += 8 / (w.norm() + 1 / 32) * (w @ x[part] / x[part].norm() - 1.5 * cosine * w @ d[part] / d[part].norm())
+            expected[i] += (
+                8
+                / (w.norm() + 1 / 32)
+                * (w @ x[part] / x[part].norm() - 1.5 * cosine * w @ d[part] / d[part].norm())
+            )
     assert torch.allclose(head.eval()(x), expected, atol=1e-5) and torch.allclose(head.direction, d)
     restored = DeconfoundedHead(6, 3, alpha=1.5).eval()
     restored.load_state_dict(head.state_dict())
@@ -109,22 +136,36 @@ def test_out_of_fold_accuracy_is_balanced_and_unseen():
         assert not set(known.tolist()) & set(other.tolist())
         return guesses[other]
 
-    assert out_of_fold_accuracy(predict, rows, labels).item() == pytest.approx(balanced_accuracy_score(labels, guesses))
+    assert out_of_fold_accuracy(predict, rows, labels).item() == pytest.approx(
+        balanced_accuracy_score(labels, guesses)
+    )
     assert all(labels[held].bincount()[1] in (1, 2) for held in folds(labels))
 
 
 def test_corrections_help_on_a_long_tail_with_text_labels():
     clouds, names = Clouds(10), np.array(list("jihgfedcba"))
-    (x, y), (test, truth) = clouds.sample(long_tail_counts(10, 300, 100)), clouds.sample(np.full(10, 100))
+    (x, y), (test, truth) = (
+        clouds.sample(long_tail_counts(10, 300, 100)),
+        clouds.sample(np.full(10, 100)),
+    )
     tuned, plain = (TDEClassifier(alpha, steps=100).fit(x, names[y]) for alpha in ("auto", 0))
     assert tuned.alpha_ > 0 and tuned.score(test, names[truth]) > plain.score(test, names[truth])
-    rivals = {k: (v.numpy() == truth).mean() for k, v in rival_predictions(*map(torch.tensor, (x, y, test))).items()}
+    rivals = {
+        k: (v.numpy() == truth).mean()
+        for k, v in rival_predictions(*map(torch.tensor, (x, y, test))).items()
+    }
     assert rivals["logit adjustment"] > rivals["linear"] > 0.3
 
 
-@pytest.mark.parametrize(("options", "labels", "cause"), [
-    ({"alpha": "best"}, [0, 1], "alpha"), ({"alpha": -1}, [0, 1], "alpha"), ({}, [1, 1], "one class"), ({"groups": 9}, [0, 1], "at least 9"),
-])
+@pytest.mark.parametrize(
+    ("options", "labels", "cause"),
+    [
+        ({"alpha": "best"}, [0, 1], "alpha"),
+        ({"alpha": -1}, [0, 1], "alpha"),
+        ({}, [1, 1], "one class"),
+        ({"groups": 9}, [0, 1], "at least 9"),
+    ],
+)
 def test_the_classifier_refuses(options, labels, cause):
     with pytest.raises(InputError, match=cause):
         TDEClassifier(**options).fit(np.eye(2), labels)

@@ -45,7 +45,10 @@ def test_branches_equal_separate_passes_even_after_the_weights_change(toy, famil
     config = GPT2Config(vocab_size=260, n_embd=32, n_layer=2, n_head=2, initializer_range=0.2)
     network = deepcopy(toy.network) if family == "llama" else GPT2LMHeadModel(config).eval()
     for _ in range(2):
-        texts, whole = Branches(Loaded(network, toy.tokenizer), [5, 6, 7]), {"a": [5, 6, 7], "b": [], "c": [5, 6, 7]}
+        texts, whole = (
+            Branches(Loaded(network, toy.tokenizer), [5, 6, 7]),
+            {"a": [5, 6, 7], "b": [], "c": [5, 6, 7]},
+        )
         texts.graft("a"), texts.graft("c")
         for feed in [{"a": [1, 2], "b": [3], "c": [4, 4, 9]}, {"c": [8], "b": [2, 1]}, {"a": [9]}]:
             for name, predicted in texts.extend(feed).items():
@@ -65,7 +68,9 @@ def test_without_guidance_it_is_transformers_greedy_decoding(real):
     (ours,) = decode(real, STORIES[:1])
     prompt = real.tokenizer(FEW_SHOT + edit_prompt(STORIES[0]), return_tensors="pt")
     output = real.network.generate(**prompt, max_new_tokens=32, do_sample=False)
-    theirs = real.tokenizer.decode(output[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    theirs = real.tokenizer.decode(
+        output[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True
+    )
     assert theirs.strip().partition("\n")[0] == ours
 
 
@@ -73,30 +78,49 @@ def test_guidance_equals_three_separate_passes(toy):
     written, draft = [], Draft(SHORT, toy.tokenizer)
     while not draft.done:
         texts = edit_prompt(SHORT), SHORT.as_told, SHORT.as_changed
-        editor, told, changed = (next_token(toy.network, toy.tokenizer.encode(t) + written) for t in texts)
-        written.append(draft.write(torch.where(editor >= editor.max() - 7, editor + 2 * (changed - told), -torch.inf)))
-    assert decode(toy, [SHORT], alpha=2, examples="") == [draft.text] != decode(toy, [SHORT], examples="")
+        editor, told, changed = (
+            next_token(toy.network, toy.tokenizer.encode(t) + written) for t in texts
+        )
+        written.append(
+            draft.write(
+                torch.where(editor >= editor.max() - 7, editor + 2 * (changed - told), -torch.inf)
+            )
+        )
+    assert (
+        decode(toy, [SHORT], alpha=2, examples="")
+        == [draft.text]
+        != decode(toy, [SHORT], examples="")
+    )
 
 
 def test_guidance_cannot_choose_an_implausible_token():
-    scores = guided_scores(torch.tensor([0.0, -6, -8]), torch.zeros(3), torch.tensor([0.0, 10, 99]), alpha=1)
+    scores = guided_scores(
+        torch.tensor([0.0, -6, -8]), torch.zeros(3), torch.tensor([0.0, 10, 99]), alpha=1
+    )
     assert scores.argmax() == 1
 
 
 def test_a_rewrite_changes_what_the_intervention_reaches_and_keeps_the_background(real):
     rewrite = rewrite_story(
-        "Ivan went to the fruit stall.", "He bought a bag of apples.", "He bought a bag of oranges.",
-        "He washed the apples at home. He shared the apples with his sister. Then they watched a film.", model=real,
+        "Ivan went to the fruit stall.",
+        "He bought a bag of apples.",
+        "He bought a bag of oranges.",
+        "He washed the apples at home. He shared the apples with his sister. Then they watched a film.",
+        model=real,
     )
     assert "apples" not in rewrite.text and "oranges" in rewrite.text
     assert "with his sister. Then they watched" in rewrite.text and "oranges+}" in repr(rewrite)
 
 
 def test_batches_seeds_and_unchanged_stories(toy):
-    stories = [SHORT._replace(premise=f"It was night {i}.") for i in range(7)] + [SHORT._replace(counterfactual=SHORT.initial)]
+    stories = [SHORT._replace(premise=f"It was night {i}.") for i in range(7)] + [
+        SHORT._replace(counterfactual=SHORT.initial)
+    ]
     together = rewrite_stories(pd.DataFrame(stories), model=toy)
     assert together[6] == rewrite_story(*stories[6], model=toy) and together[7].text == SHORT.ending
-    variants = [rewrite_story(*SHORT, model=toy, temperature=1, seed=seed).text for seed in (0, 0, 1)]
+    variants = [
+        rewrite_story(*SHORT, model=toy, temperature=1, seed=seed).text for seed in (0, 0, 1)
+    ]
     assert variants[0] == variants[1] != variants[2]
     assert rewrite_stories([], model=toy) == []
 
@@ -114,7 +138,9 @@ def dictate(draft, *texts):
     return draft.text
 
 
-@pytest.mark.parametrize("ending", ['Dr. Li paid $3.50. "Go!" Ok', "One line with no stop", "Wait... what?! Fine."])
+@pytest.mark.parametrize(
+    "ending", ['Dr. Li paid $3.50. "Go!" Ok', "One line with no stop", "Wait... what?! Fine."]
+)
 def test_a_draft_that_copies_stops_where_the_ending_does(toy, ending):
     draft = Draft(SHORT._replace(ending=ending), toy.tokenizer)
     assert dictate(draft, f" {ending} And more.") == ending and draft.changed == 0
@@ -127,11 +153,16 @@ def test_a_guarded_draft_does_not_echo(toy):
     assert story_scores([story], [guarded], [[story.ending]])["echo"](np.array([0])) == 0
 
 
-@pytest.mark.parametrize(("story", "options", "cause"), [
-    (SHORT._replace(ending=" "), {}, "ending of story 0"), (SHORT._replace(premise=None), {}, "premise"),
-    (SHORT._replace(ending="word " * 1000), {}, "limit is 4,000"), (SHORT, {"alpha": float("nan")}, "alpha"),
-    (SHORT, {"model": 3}, "pair"),
-])
+@pytest.mark.parametrize(
+    ("story", "options", "cause"),
+    [
+        (SHORT._replace(ending=" "), {}, "ending of story 0"),
+        (SHORT._replace(premise=None), {}, "premise"),
+        (SHORT._replace(ending="word " * 1000), {}, "limit is 4,000"),
+        (SHORT, {"alpha": float("nan")}, "alpha"),
+        (SHORT, {"model": 3}, "pair"),
+    ],
+)
 def test_bad_stories_are_refused(story, options, cause):
     with pytest.raises(InputError, match=cause):
         rewrite_story(*story, **{"model": "stand-in"} | options)
@@ -155,11 +186,18 @@ def test_words_sentences_and_skeletons():
 
 def test_scores_match_sacrebleu_and_a_count_by_eye():
     endings = [story.ending for story in STORIES]
-    references = [[true, story.as_changed] for (true,), story in zip(WORLD["references"], STORIES, strict=True)]
+    references = [
+        [true, story.as_changed]
+        for (true,), story in zip(WORLD["references"], STORIES, strict=True)
+    ]
     expected = sacrebleu.corpus_bleu(endings, list(zip(*references, strict=True))).score
-    assert story_scores(STORIES, endings, references)["BLEU"](np.arange(8)) == pytest.approx(expected)
+    assert story_scores(STORIES, endings, references)["BLEU"](np.arange(8)) == pytest.approx(
+        expected
+    )
     story = Story("p", "x", "It rained hard.", "A b c. D e f.")
-    scores = story_scores([story], ["It rained hard. D e f."], [["A z it. D e f.", "A b c. D e y."]])
+    scores = story_scores(
+        [story], ["It rained hard. D e f."], [["A z it. D e f.", "A b c. D e y."]]
+    )
     found = [scores[name](np.array([0])) for name in ("deletion F1", "insertion F1", "echo")]
     assert found == pytest.approx([2 * 2 / (3 + 2), 2 * 1 / (3 + 2), 1 / 2])
     assert round(harmonic_mean(44.05, 32.28), 2) == 37.26
@@ -167,7 +205,9 @@ def test_scores_match_sacrebleu_and_a_count_by_eye():
 
 def test_with_no_change_every_word_is_equally_likely_to_be_edited(toy):
     ratios = risk_ratios(SHORT._replace(counterfactual=SHORT.initial), toy)
-    assert position_chances(SHORT.ending, ratios.to_numpy()) == pytest.approx([0.25, 0.25, 0, 0.25, 0.25, 0], abs=1e-4)
+    assert position_chances(SHORT.ending, ratios.to_numpy()) == pytest.approx(
+        [0.25, 0.25, 0, 0.25, 0.25, 0], abs=1e-4
+    )
 
 
 def log_likelihood(model, contexts, endings):
@@ -175,9 +215,14 @@ def log_likelihood(model, contexts, endings):
 
 
 def test_the_sampler_climbs_its_target(toy):
-    masked, contexts = load_model("stand-in", "masked", "cpu"), [story.as_changed for story in STORIES]
+    masked, contexts = (
+        load_model("stand-in", "masked", "cpu"),
+        [story.as_changed for story in STORIES],
+    )
     edited = sample_edits(STORIES, toy, masked, steps=10)
-    assert log_likelihood(toy, contexts, edited) > log_likelihood(toy, contexts, [s.ending for s in STORIES])
+    assert log_likelihood(toy, contexts, edited) > log_likelihood(
+        toy, contexts, [s.ending for s in STORIES]
+    )
     assert edited == sample_edits(STORIES, toy, masked, steps=10)
 
 
@@ -185,5 +230,11 @@ def test_fine_tuning_learns_on_a_copy_and_is_cached(toy):
     before, prompts = deepcopy(toy.network.state_dict()), list(map(edit_prompt, STORIES))
     endings = WORLD["references"].str[0].tolist()
     first, again = (fine_tune(toy, STORIES, endings, layers=1, epochs=10) for _ in range(2))
-    assert log_likelihood(first, prompts, endings) == log_likelihood(again, prompts, endings) > log_likelihood(toy, prompts, endings)
-    assert all(torch.equal(weight, before[name]) for name, weight in toy.network.state_dict().items())
+    assert (
+        log_likelihood(first, prompts, endings)
+        == log_likelihood(again, prompts, endings)
+        > log_likelihood(toy, prompts, endings)
+    )
+    assert all(
+        torch.equal(weight, before[name]) for name, weight in toy.network.state_dict().items()
+    )

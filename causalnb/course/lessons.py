@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Lesson', 'read_lesson', 'all_lessons', 'find_lesson', 'resolve_parameters', 'stand_ins', 'copy_lessons']
 
-# %% ../../nbs/course/lessons.ipynb #4b02981f
+# %% ../../nbs/course/lessons.ipynb #605ab36a
 import ast
 import hashlib
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,12 +116,16 @@ def stand_ins(lesson: Lesson) -> dict[str, str]:
     """The changes that replace each of the lesson's pretrained models with a random one."""
     return {name: "stand-in" for name in lesson.defaults if name.endswith("model")}
 
-# %% ../../nbs/course/lessons.ipynb #373dcfdd
+# %% ../../nbs/course/lessons.ipynb #7a5adbb1
 def copy_lessons(folder: Path) -> dict[Path, bool]:
-    """Copy the lessons into `folder`. False marks a changed file, which is left as it is."""
+    """Copy the lessons, and the notebooks that they link to. False marks a changed file, which stays."""
+    sources = [lesson.path for lesson in all_lessons()]
+    for path in list(sources):
+        links = re.findall(r"\]\(([\w./]+\.ipynb)\)", path.read_text(encoding="utf-8"))
+        sources += [path.parent / link for link in links]
     current = {}
-    for lesson in all_lessons():
-        target, content = folder / lesson.part / lesson.path.name, lesson.path.read_bytes()
+    for source in map(Path.resolve, sources):
+        target, content = folder / source.parent.name / source.name, source.read_bytes()
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(content)

@@ -40,7 +40,7 @@ def format_score(row: dict[str, Any]) -> str:
     value, *ends = (f"{number:z,.{decimals}f}" for number in numbers)
     return f"{value} [{', '.join(ends)}]" if ends else value
 
-# %% ../../nbs/course/runner.ipynb #ec3c2eca
+# %% ../../nbs/course/runner.ipynb #f55b9e1a
 def _own_kernel(sockets: Path) -> type[AsyncKernelManager]:
     class OwnKernel(AsyncKernelManager):
         def __init__(self, **options: Any) -> None:
@@ -74,15 +74,15 @@ def _where(notebook: Path) -> str:
             tag.startswith(("injected", "papermill")) for tag in cell.metadata.get("tags", [])
         )
     ]
-    section = ""
+    section, place = "", "its start:"
     for number, cell in enumerate(cells, 1):
         if cell.cell_type == "markdown":
             section = [section, *re.findall(r"(?m)^#+ (.*)", cell.source)][-1]
-        if cell.metadata.get("papermill", {}).get("status") in ("failed", "running"):
-            return f"cell {number}, under '{section}':\n\n{cell.source}\n"
-    return "its start:"
+        if cell.metadata.get("papermill", {}).get("start_time"):  # the last to start is the one
+            place = f"cell {number}, under '{section}':\n\n{cell.source}\n"
+    return place
 
-# %% ../../nbs/course/runner.ipynb #df372e9b
+# %% ../../nbs/course/runner.ipynb #fd5a452a
 def execute(
     source: Path,
     target: Path,
@@ -114,7 +114,6 @@ def execute(
                 on_cell_executed=cell_done,
                 log_output=True,
                 stderr_file=_Relay(lambda note: report(done, note)),
-                request_save_on_cell_execute=False,
             )
         except (papermill.PapermillExecutionError, DeadKernelError) as error:
             cause = "The kernel died, perhaps for lack of memory."

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['run_all']
 
-# %% ../../nbs/course/terminal.ipynb #7f1cbac8
+# %% ../../nbs/course/terminal.ipynb #8f1d9e76
+import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,7 +34,7 @@ def _tables(scoreboard: dict[str, Any]) -> list[Table]:
         tables[title].add_row(row["method"], row["role"], format_score(row))
     return list(tables.values())
 
-# %% ../../nbs/course/terminal.ipynb #29961d80
+# %% ../../nbs/course/terminal.ipynb #e6216a56
 def run_all(runs: list[tuple[Lesson, dict[str, Any]]], out: Path, jobs: int = 1) -> list[Lesson]:
     """Run each lesson with its changed parameters, and return those that finished."""
     names = [lesson.name for lesson, _ in runs]
@@ -55,14 +57,16 @@ def run_all(runs: list[tuple[Lesson, dict[str, Any]]], out: Path, jobs: int = 1)
 
     def run(lesson: Lesson, changes: dict[str, Any]) -> bool:
         cells = 1 + sum(cell.cell_type == "code" for cell in nbformat.read(lesson.path, 4).cells)
-        task, logged = bars.add_task(lesson.name, total=cells, note=""), -1
+        task, logged = bars.add_task(lesson.name, total=cells, note=""), -math.inf
 
         def report(done: int, note: str) -> None:
             nonlocal logged
             bars.update(task, completed=done, note=note)
-            if bars.disable and 5 * done // cells > logged:  # a log gets a line for each fifth
-                logged = 5 * done // cells
-                errors.print(f"{lesson.name}: cell {done} of {cells}")
+            if bars.disable and time.monotonic() > logged + 10:  # a log gets a line now and then
+                logged = time.monotonic()
+                errors.print(
+                    f"{lesson.name}: cell {done} of {cells} {note}".strip(), soft_wrap=True
+                )
 
         try:
             scoreboard = run_lesson(lesson, out, changes, report)

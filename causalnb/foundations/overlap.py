@@ -35,7 +35,7 @@ def refuse(features: pd.DataFrame, stranded: Array, lacking: str, mend: str) -> 
         rows,
     )
 
-# %% ../../nbs/foundations/overlap.ipynb #731df22a
+# %% ../../nbs/foundations/overlap.ipynb #877a9fc2
 def check_overlap(
     study: Study,
     features: pd.DataFrame,
@@ -60,11 +60,9 @@ def check_overlap(
     for label, column in labels.items():
         codes = pd.factorize(column)[0]
         lacks = np.bincount(codes, members) == 0
-        units = (
-            np.bincount(pd.DataFrame([codes, study.cluster]).T.drop_duplicates()[0])
-            if lacks.any()
-            else 0
-        )
+        if not lacks.any():
+            continue
+        units = pd.Series(study.cluster).groupby(codes).nunique().to_numpy()
         if (certain := needing & (lacks & (units * members.mean() >= 10))[codes]).any():
             raise refuse(features, certain, f"a {label} that no {name} row has", mend)
         stranded |= lacks[codes]

@@ -122,7 +122,7 @@ def _covariate(column: pd.Series) -> Any:
         )
     return labels
 
-# %% ../../nbs/foundations/study.ipynb #7d1b6cf8
+# %% ../../nbs/foundations/study.ipynb #dffa3e61
 _YES_AND_NO = [{"1": 1, "0": 0}, {"1.0": 1, "0.0": 0}, {"true": 1, "false": 0}, {"yes": 1, "no": 0}]
 
 
@@ -133,6 +133,8 @@ def _yes_or_no(values: Sequence[Any]) -> list[int] | None:
 
 
 def _outcome(column: pd.Series) -> Array:
+    if types.is_numeric_dtype(column):
+        return np.asarray(column.to_numpy(float))
     codes, values = pd.factorize(column)
     if types.infer_dtype(list(values)) in ("integer", "floating", "mixed-integer-float", "decimal"):
         return np.asarray(column.to_numpy(float))

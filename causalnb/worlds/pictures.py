@@ -41,7 +41,7 @@ def digit_pools() -> tuple[Pictures, Pictures]:
     )
     return Pictures(parts[0], parts[2]), Pictures(parts[1], parts[3])
 
-# %% ../../nbs/worlds/pictures.ipynb #f636bba2
+# %% ../../nbs/worlds/pictures.ipynb #30e1cd64
 def paint_chances(street: NDArray[Any], fidelity: float, reverse: bool) -> NDArray[Any]:
     """With chance `fidelity` the street's own paint (street 9 - s's, if reversed), else any."""
     return np.asarray(
@@ -49,16 +49,22 @@ def paint_chances(street: NDArray[Any], fidelity: float, reverse: bool) -> NDArr
     )
 
 
-def door_world(fidelity: float = 0.8, reverse: bool = False) -> SCM:
+def door_world(fidelity: float = 0.8, reverse: bool = False, swayed_by: str = "street") -> SCM:
     """`street` confounds the picture (`digit`, `paint`) with the clerk's `label`."""
     ten, one_hot = range(10), np.eye(10)
+
+    def writes(digit: NDArray[Any], cue: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(softmax(3 * one_hot[digit] + 4 * one_hot[cue], axis=1))
+
+    clerks = {
+        "street": Choice(ten, lambda digit, street: writes(digit, street)),
+        "paint": Choice(ten, lambda digit, paint: writes(digit, paint)),
+    }
     return SCM(
         street=Choice(ten),
         digit=Choice(ten),
         paint=Choice(ten, lambda street: paint_chances(street, fidelity, reverse)),
-        label=Choice(
-            ten, lambda digit, street: softmax(3 * one_hot[digit] + 4 * one_hot[street], axis=1)
-        ),
+        label=clerks[swayed_by],
     )
 
 
