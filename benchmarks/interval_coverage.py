@@ -116,7 +116,7 @@ def coverage(case: Case, studies: int) -> float:
 
 
 if __name__ == "__main__":
-    studies = int(sys.argv[1]) if len(sys.argv) > 1 else 500
+    studies = int(sys.argv[1]) if len(sys.argv) > 1 else 400
     print(f"{studies} studies of {ROWS} rows")
     for name, case in cases().items():
         if all(word in name for word in sys.argv[2:]):

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from causaldata import cps_mixtape, nsw_mixtape
 from scipy.special import expit
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -248,3 +249,14 @@ def test_a_frontdoor_within_strata_of_a_confounder_and_with_three_arms():
         )
         assert (estimate.confounders, estimate.mediators) == (("z",), ("m",))
         assert abs(estimate.value - world.effect("t", "y", 2, 0, target)) < 4 * estimate.se < 0.15
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_att_runs_on_a_few_trainees_among_many_respondents(seed):
+    trial, survey = (source.load_pandas().data for source in (nsw_mixtape, cps_mixtape))
+    jobs = pd.concat([trial[trial["treat"] == 1], survey.sample(2500, random_state=0)])
+    history = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75"]
+    on_trainees = estimate_effect(jobs, "treat", "re78", confounders=history, target="att", seed=seed)
+    assert on_trainees.ci[0] < 1794 < on_trainees.ci[1]  # the experiment's answer
+    with pytest.raises(OverlapError):
+        on_trainees.refit(jobs, target="ate")

@@ -106,7 +106,7 @@ def _check_arms(study: Study, chances: list[Array]) -> None:
     for arm in [0] if study.on_treated else [0, 1]:
         check_overlap(study, study.confounders, arm, chances[arm], study.target, weighted=True)
 
-# %% ../../nbs/foundations/analyses.ipynb #818c7f9a
+# %% ../../nbs/foundations/analyses.ipynb #dcad768b
 def _stratified(study: Study, learner: Learner) -> Callable[[Counts], Array]:
     if (cell := cells(study.confounders)) is not None:
         both = (np.bincount(cell, study.treated) > 0) & (np.bincount(cell, study.control) > 0)
@@ -152,6 +152,8 @@ def backdoor_analysis(study: Study, options: Options) -> Analysis:
         )
     if method == "stratify":
         redo = _stratified(study, learner)
+        if cells(study.confounders) is not None:
+            description = "stratify (exact strata)"
     elif method == "ipw" and options.curved and isinstance(learner, Linear):
         redo = partial(balanced_ipw, study, learner)
     else:

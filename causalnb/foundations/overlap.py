@@ -35,7 +35,7 @@ def refuse(features: pd.DataFrame, stranded: Array, lacking: str, mend: str) -> 
         rows,
     )
 
-# %% ../../nbs/foundations/overlap.ipynb #877a9fc2
+# %% ../../nbs/foundations/overlap.ipynb #bd939570
 def check_overlap(
     study: Study,
     features: pd.DataFrame,
@@ -53,7 +53,10 @@ def check_overlap(
         mend += ", ask for target='att'"
     mend += ", or pass extrapolate=True to let the model guess."
 
-    stranded = chances < chances[members].min()
+    edge = chances[members].min()
+    stranded = chances < edge
+    if (stranded * chances).mean() * (study.cluster.max() + 1) < 5:  # members expected out there
+        stranded = chances < 0.75 * edge
     labels = {repr(key): column for key, column in features.items() if is_discrete(column)}
     if len(labels) > 1 and (cell := cells(features)) is not None and cell.max() < study.units / 10:
         labels[f"combination of {listing(features.columns)}"] = cell
