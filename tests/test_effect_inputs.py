@@ -256,7 +256,9 @@ def test_the_att_runs_on_a_few_trainees_among_many_respondents(seed):
     trial, survey = (source.load_pandas().data for source in (nsw_mixtape, cps_mixtape))
     jobs = pd.concat([trial[trial["treat"] == 1], survey.sample(2500, random_state=0)])
     history = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75"]
-    on_trainees = estimate_effect(jobs, "treat", "re78", confounders=history, target="att", seed=seed)
+    on_trainees = estimate_effect(
+        jobs, "treat", "re78", confounders=history, target="att", seed=seed
+    )
     assert on_trainees.ci[0] < 1794 < on_trainees.ci[1]  # the experiment's answer
     with pytest.raises(OverlapError):
         on_trainees.refit(jobs, target="ate")

@@ -173,7 +173,7 @@ def test_a_linear_dose_is_least_squares_with_robust_errors():
 
 
 @pytest.mark.parametrize("estimator", [backdoor.regression, backdoor.ipw, backdoor.aipw, frontdoor])
-@pytest.mark.parametrize("draws", [2, 12])  # the two ways of forming the normal equations
+@pytest.mark.parametrize("draws", [1, 12])  # the two ways of forming the normal equations
 def test_a_batch_of_counts_equals_refitting_each_resample(estimator, draws):
     data = effort_world().sample(600, reveal=True)
 

@@ -44,7 +44,7 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     wanted = inference_dtype(device) == torch.bfloat16
     return torch.autocast(device.type, torch.bfloat16, enabled=wanted)
 
-# %% ../../nbs/core/devices.ipynb #0ae0d5d4
+# %% ../../nbs/core/devices.ipynb #c0b49d5c
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch inside the block, and restore its random state afterwards."""
@@ -56,13 +56,14 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def in_mode(model: torch.nn.Module, *, training: bool) -> Iterator[None]:
     """Put a model in training or evaluation mode inside the block only."""
-    before = [(module, module.training) for module in model.modules()]
-    model.train(training)
+    switched = [module for module in model.modules() if module.training != training]
+    if switched:  # decoding comes through here for every token
+        model.train(training)
     try:
         yield
     finally:
-        for module, was_training in before:
-            module.training = was_training
+        for module in switched:
+            module.training = not training
 
 
 @contextmanager

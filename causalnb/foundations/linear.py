@@ -23,7 +23,7 @@ class Learner(Protocol):
     def log_odds(self, event: Array, rows: Array, counts: Counts = 1.0) -> Array:
         """The log-odds of `event`, given the features."""
 
-# %% ../../nbs/foundations/linear.ipynb #fd863fb2
+# %% ../../nbs/foundations/linear.ipynb #acc95a09
 class Linear:
     """A `Learner` that is linear in a design, to which it adds a constant.
 
@@ -34,6 +34,7 @@ class Linear:
         self.design = np.column_stack([np.ones(len(design)), design])
         self.penalty = max(penalty, 1e-11 * len(design))
         self._ridge = np.diag([1e-12, *np.ones(design.shape[1])])
+        self._whole_sample_fits: dict[object, Array] = {}
 
     @cached_property
     def _products(self) -> Array:
@@ -41,7 +42,7 @@ class Linear:
 
     def _solve(self, weights: Array, moments: Array, penalty: float) -> Array:
         terms = self.design.shape[1]
-        if weights.size > terms * len(self.design):  # more draws than terms
+        if weights.size > terms * len(self.design) / 2:  # enough draws to repay the products
             gram = weights @ self._products
         else:
             roots = (self.design * np.sqrt(draw)[:, None] for draw in np.atleast_2d(weights))
@@ -115,7 +116,7 @@ class _Balance(NamedTuple):
         weights = self.arm * _odds(log_odds)
         return weights - (1 - self.arm), weights
 
-# %% ../../nbs/foundations/linear.ipynb #15d97249
+# %% ../../nbs/foundations/linear.ipynb #5009f99d
 def _newton(model: Linear, objective: _Likelihood | _Balance, weights: Array, fit: Array) -> Array:
     penalty = max(model.penalty, objective.least_penalty)
 
@@ -141,7 +142,11 @@ def _newton(model: Linear, objective: _Likelihood | _Balance, weights: Array, fi
 def _fit_odds(
     model: Linear, objective: _Likelihood | _Balance, rows: Array, counts: Counts
 ) -> Array:
-    fit = _newton(model, objective, rows.astype(float), np.zeros(model.design.shape[1]))
+    key = type(objective), np.packbits([objective[0] > 0, rows]).tobytes()
+    if key not in model._whole_sample_fits:
+        start = np.zeros(model.design.shape[1])
+        model._whole_sample_fits[key] = _newton(model, objective, rows.astype(float), start)
+    fit = model._whole_sample_fits[key]
     if np.ndim(counts):  # every draw's answer lies near the whole sample's
         fit = _newton(model, objective, _weights(rows, counts), fit)
     return np.asarray(fit @ model.design.T)

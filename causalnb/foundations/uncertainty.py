@@ -27,15 +27,16 @@ def margin(study: Study, se: float) -> float:
     freedom = (1 / sizes).sum() ** 2 / (1 / sizes**2 / (sizes - 1)).sum()
     return float(stdtrit(min(freedom, study.cluster.max()), 0.975) * se)
 
-# %% ../../nbs/foundations/uncertainty.ipynb #34519c1f
-_BATCH_CELLS = 2**18
+# %% ../../nbs/foundations/uncertainty.ipynb #c3b335bf
+_CACHE_CELLS, _MEMORY_CELLS = 2**18, 2**22
 
 
 def bootstrap_se(study: Study, estimator: Callable[[Array], Array], draws: int, seed: int) -> float:
     """Resample units, and refit everything. `estimator` maps `[draws, rows]` counts to `[draws]`."""
     random = np.random.default_rng(seed)
     rows, units = len(study.cluster), study.cluster.max() + 1
-    batch = max(1, _BATCH_CELLS // rows)
+    # A batch fits the processor's cache if it can, but a few draws at least share each product.
+    batch = max(1, _CACHE_CELLS // rows, min(8, _MEMORY_CELLS // rows))
     values = []
     for start in progress(range(0, draws, batch), "Bootstrap"):
         picks = random.integers(units, size=(min(batch, draws - start), units))
