@@ -24,7 +24,7 @@ from .linear import Linear, chance
 from .overlap import least_chance
 from .study import Array, Counts, Study
 
-# %% ../../nbs/foundations/cross_fitting.ipynb #49acc6d5
+# %% ../../nbs/foundations/cross_fitting.ipynb #f95f6935
 FOLDS, MAX_DEALS = 5, 5
 _THREADS = ThreadpoolController()
 
@@ -38,7 +38,7 @@ def _training_sets(study: Study, seed: int) -> Array:
     sizes = np.bincount(study.cluster)
     mean_treatment = np.bincount(study.cluster, study.treatment) / sizes
     if study.continuous:  # dealing in strict order of dose would leave nothing to chance
-        mean_treatment = 10 * mean_treatment.argsort().argsort() // len(sizes)
+        mean_treatment = np.floor(10 * mean_treatment.argsort().argsort() / len(sizes))
     deals = [np.lexsort([draw, mean_treatment]).argsort()[study.cluster] % FOLDS for draw in luck]
     return np.array([deal != fold for deal in deals for fold in range(FOLDS)])
 
