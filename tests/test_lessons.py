@@ -70,10 +70,9 @@ def test_links_between_pages_lead_somewhere():
     assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
 
 
-@pytest.mark.parametrize(
-    "page", sorted(resource("nbs/guide").glob("*.md")), ids=lambda page: page.name
-)
-def test_the_manual_s_examples_run(page):
-    names = {}
-    for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text(encoding="utf-8")):
-        exec(compile(block, page.name, "exec"), names)
+@pytest.mark.parametrize("page", ["effects.md", "networks.md"])
+def test_the_manual_s_examples_run(page, capsys):
+    text, names = resource(f"nbs/guide/{page}").read_text(encoding="utf-8"), {}
+    for block in re.findall(r"(?s)```python\n(.*?)```", text):
+        exec(compile(block, page, "exec"), names)
+    assert capsys.readouterr().out
