@@ -52,10 +52,8 @@ results: $(READY)  ## rerun changed lessons at full size and save their outputs
 docs: $(READY)  ## the site, in build/book/_site; needs Quarto
 	$(MAINTAIN) docs
 
-bench: $(READY)  ## timings beside peers; all but the last on one thread
-	for script in $(filter-out %/story_speed.py,$(wildcard benchmarks/*_speed.py)); do \
-		echo $$script; OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python $$script || exit; done
-	$(BIN)/python benchmarks/story_speed.py
+bench: $(READY)  ## timings beside peers, written into the manual: make bench [ONLY="effect graph"]
+	$(BIN)/python benchmarks/run.py $(ONLY)
 
 coverage: $(READY)  ## how often intervals hold the truth, in simulation
 	for script in benchmarks/*_coverage.py benchmarks/*_accuracy.py; do echo $$script; $(BIN)/python $$script || exit; done
