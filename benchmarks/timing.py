@@ -7,10 +7,10 @@ import ctypes
 import os
 import re
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -65,9 +65,8 @@ def cold(call: Callable[[], Any]) -> Callable[[], Any]:
     """`call`, with an empty cache each time."""
 
     def uncached() -> Any:
-        with tempfile.TemporaryDirectory() as empty:
-            with mock.patch.dict(os.environ, CAUSALNB_CACHE=empty):
-                return call()
+        with TemporaryDirectory() as empty, mock.patch.dict(os.environ, CAUSALNB_CACHE=empty):
+            return call()
 
     return uncached
 
