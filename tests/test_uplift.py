@@ -551,7 +551,7 @@ def test_a_series_of_other_rows_is_refused():
         lambda: qini(test, "t", "y", train["a"], confounders=[]),
         lambda: policy_value(test, "t", "y", data["a"][1:301] > 0, confounders=[]),
     ]:
-        with pytest.raises(InputError, match="other rows"):
+        with pytest.raises(InputError, match="different indexes"):
             call()
 
 

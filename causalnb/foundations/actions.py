@@ -15,7 +15,14 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import pinvh
 
-from ..core.errors import IdentificationError, InputError, OverlapError, listing, suggestion
+from causalnb.core.errors import (
+    IdentificationError,
+    InputError,
+    OverlapError,
+    in_order,
+    listing,
+    suggestion,
+)
 from ..core.graphs import describe_path, open_path
 from .designs import curved_design, is_discrete
 from .linear import Linear, chance
@@ -157,10 +164,8 @@ def require_in_range(values: pd.Series, trained: pd.Series) -> None:
 def action_values(rows: pd.DataFrame, name: Hashable, setting: Any) -> Any:
     """A constant, or a value for each row, from one of those or from a function of the rows."""
     values = setting(rows.copy()) if callable(setting) else setting
-    if isinstance(values, pd.Series) and not values.index.equals(rows.index):
-        if not (values.index.is_unique and rows.index.isin(values.index).all()):
-            raise InputError(f"The values for {name!r} must have each row's index label, once.")
-        values = values.reindex(rows.index)
+    if isinstance(values, pd.Series) and (values := in_order(values, rows.index)) is None:
+        raise InputError(f"The values for {name!r} must have each row's index label, once.")
     if pd.api.types.is_list_like(values) and np.shape(values) != (len(rows),):
         raise InputError(
             f"Set {name!r} to one value, or to one for each of the {len(rows):,} rows."

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import issparse
 
-from ..core.errors import InputError, listing
+from ..core.errors import InputError, listing, require_aligned
 from ..core.trials import unused_name
 from .study import Array, complete, covariates, require_table
 
@@ -87,11 +87,7 @@ def along(table: pd.DataFrame, values: Any, name: str) -> pd.Series:
         )
     if not isinstance(values, pd.Series):
         return pd.Series(values, table.index, name=name)
-    if not values.index.equals(table.index):
-        raise InputError(
-            f"The index of {name} differs from the other inputs': it has other rows, or another order. "
-            "Align them, or pass its to_numpy() to match rows by position."
-        )
+    require_aligned(**{name: values, "the other inputs": table})
     return values.rename(name)
 
 # %% ../../nbs/foundations/uplift_features.ipynb #33eb06b8

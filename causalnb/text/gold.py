@@ -10,11 +10,10 @@ __all__ = ['MIN_GOLD', 'MIN_GOLD_FOR_CONFOUNDER', 'gold_weights', 'as_numbers', 
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from ..core.errors import InputError
+from ..core.errors import InputError, require_aligned
 from ..core.metrics import Interval
 from ..foundations.study import Array
 
@@ -65,12 +64,7 @@ def read_scores(
     gold: ArrayLike, predicted: ArrayLike, chance: ArrayLike | None
 ) -> tuple[Array, Array, Array]:
     """The gold scores, the predicted scores and the weights."""
-    indexes = [each.index for each in (gold, predicted, chance) if isinstance(each, pd.Series)]
-    if any(not other.equals(indexes[0]) for other in indexes[1:] if len(other) == len(indexes[0])):
-        raise InputError(
-            "gold, predicted and chance have different indexes, so their rows may not match. "
-            "Give columns of one table, or arrays in the same order."
-        )
+    require_aligned(gold=gold, predicted=predicted, chance=chance)
     known, guessed = as_numbers("gold", gold), as_numbers("predicted", predicted)
     if known.ndim != 1 or known.shape != guessed.shape:
         raise InputError(

@@ -21,10 +21,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.devices import seeded
-from ..core.errors import InputError, OverlapError, listing
+from ..core.errors import InputError, OverlapError, listing, require_aligned
 from ..core.training import train
 from ..foundations.study import Array
-from .proxies import as_labels, bag_of_words, error_rates, proxy_cells, require_aligned
+from .proxies import as_labels, bag_of_words, error_rates, proxy_cells
 from .top_layers import Corpus, TopLayers
 from .tuning import Tuning
 
@@ -89,7 +89,7 @@ def t_boost(
     mean of the zeros. With `pu`, zeros count as unlabelled in that fit, and not as negative.
     See the text_effects lesson.
     """
-    require_aligned(texts, proxy)
+    require_aligned(texts=texts, proxy=proxy)
     if np.isnan(threshold):
         raise InputError("threshold must be a number of standard deviations, not NaN.")
     words = bag_of_words(texts)

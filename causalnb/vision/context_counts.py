@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..core.errors import InputError, listing, require_count
+from ..core.errors import InputError, in_order, listing, require_count
 from ..core.progress import progress
 from .box_tables import Presence, box_column, number_values, read_presence
 from .context_result import ObjectContext
@@ -176,11 +176,9 @@ def context_by_neighbour(
 # %% ../../nbs/vision/context_counts.ipynb #9474c8a2
 def _column_or_series(boxes: pd.DataFrame, scene: pd.Series, image: Hashable) -> Any:
     """`boxes["place"]` is indexed by box, and its row numbers must not pass for images."""
-    same_rows = scene.index.equals(boxes.index)
-    unique = scene.index.is_unique and boxes.index.is_unique
-    if not (same_rows or unique and boxes.index.isin(scene.index).all()):
+    by_box = in_order(scene, boxes.index)
+    if by_box is None or (by_box is not scene and boxes.index.has_duplicates):
         return scene
-    by_box = scene if same_rows else scene.reindex(boxes.index)
     for name, column in boxes.items():
         if by_box.equals(column):
             return name
