@@ -331,7 +331,7 @@ def test_bad_data_are_named():
         (lambda: fitted(data.assign(t=data["a"])), "two arms"),
         (lambda: fitted(data.assign(t=1)), "single arm"),
         (lambda: clone(model).fit(x, y[1:], treatment=t), "one value for each"),
-        (lambda: clone(model).fit(x, y[::-1], treatment=t), "another order"),
+        (lambda: clone(model).fit(x, y[::-1], treatment=t), "different indexes"),
         (lambda: clone(model).fit(sparse.csr_array(x), y, treatment=t), "sparse"),
         (lambda: clone(model).fit(np.ones((600, 2, 2)), y, treatment=t), "rows, columns"),
     ]:
