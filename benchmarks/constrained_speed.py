@@ -1,13 +1,18 @@
-"""`generate_constrained` beside plain beam search, and the constrained search of transformers 4."""
+"""Constrained generation
+
+gpt2 in float32, with 10 beams, 32 new tokens and two sets of words. The peer is transformers 4.56.2, the last release with a constrained search. Accuracy is the share of texts that meet both sets as whole words. Plain beams are `generate` with no constraints, and show a separate target: at most 1.25 times their time, a ratio of 0.8x or more.
+
+The target of 6 times the peer is missed with 50 members a set, and met with 100. The peer's time grows with the sets, and ours hardly does: most of it is the model's own matrix products, which alone take more than a sixth of the peer's time on the common words. That also keeps the smallest sets under 2x.
+"""
 
 import json
 import re
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
 import transformers
+from timing import Timing, measure, row, section
 
 MODEL, BEAMS, TOKENS = "openai-community/gpt2", 10, 32
 PROMPTS = ["The match was called off", "She missed the last train home"]
@@ -37,20 +42,16 @@ PHRASES = [
     [f"{lead} {word}" for word in words] for lead, words in zip(["heavy", "the"], RARE, strict=True)
 ]
 LONG = " ".join(f"Team {n} won on day {n + 1}." for n in range(24)) + f" {PROMPTS[0]}"
-# Each case is a list of calls, each with its batch of prompts, and the sets.
-SINGLY, FIRST = [[prompt] for prompt in PROMPTS], [PROMPTS[:1]]
+FIRST = PROMPTS[:1]
 CASES = {
-    "5 common words a set": (SINGLY, [words[:5] for words in SETS]),
-    "50 common words a set": (SINGLY, SETS),
-    "50 rare words, of 2.2 tokens on average": (FIRST, RARE),
-    "50 rare words in capitals, of 4.0 tokens": (FIRST, CAPITALS),
-    "50 phrases, of 3.2 tokens": (FIRST, PHRASES),
-    "100 members a set: 50 rare words, also with a first capital": (
-        FIRST,
-        [[*w, *map(str.title, w)] for w in RARE],
-    ),
-    "50 common words, a prompt of 173 tokens": ([[LONG]], SETS),
-    "50 common words, 4 prompts in a batch": ([[*PROMPTS, "We stayed in", "The road shut"]], SETS),
+    "5 common words a set": (FIRST, [words[:5] for words in SETS]),
+    "50 common words": (FIRST, SETS),
+    "50 rare words": (FIRST, RARE),
+    "50 rare words in capitals": (FIRST, CAPITALS),
+    "50 phrases": (FIRST, PHRASES),
+    "100 rare words": (FIRST, [[*words, *map(str.title, words)] for words in RARE]),
+    "50 common words, a prompt of 173 tokens": ([LONG], SETS),
+    "50 common words, 4 prompts": ([*PROMPTS, "We stayed in", "The road shut"], SETS),
 }
 
 
@@ -71,12 +72,9 @@ def beam_search(model, prompts, sets):
     return tokenizer.batch_decode(new, skip_special_tokens=True)
 
 
-def timed(write, calls, sets):
-    """Seconds a prompt, and the share of texts that meet every set as whole words."""
-    start = time.process_time()
-    texts = [text for prompts in calls for text in write(prompts, sets)]
-    met = [all(re.search(rf"\b({'|'.join(words)})\b", text) for words in sets) for text in texts]
-    return (time.process_time() - start) / len(texts), sum(met) / len(met)
+def met(texts, sets):
+    found = [all(re.search(rf"\b({'|'.join(words)})\b", text) for words in sets) for text in texts]
+    return f"{sum(found) / len(found):.0%}"
 
 
 def main():
@@ -85,24 +83,23 @@ def main():
     from causalnb import generate_constrained
 
     olds = run_peer(["transformers==4.56.2", "torch==2.13.0"], Path(__file__), "peer")
-    model, plains = load(), {}
+    model = load()
     ours = partial(generate_constrained, model, num_beams=BEAMS, max_new_tokens=TOKENS)
-    ours(PROMPTS[:1], [], max_new_tokens=2)
-    print("| Case | causalnb | Plain beams | transformers 4.56.2 | Texts that meet the sets |")
-    print("|---|---|---|---|---|")
-    for (name, (calls, sets)), (old, old_met) in zip(CASES.items(), olds, strict=True):
-        if str(calls) not in plains:
-            plains[str(calls)] = timed(partial(beam_search, model), calls, [])[0]
-        plain, (seconds, met) = plains[str(calls)], timed(ours, calls, sets)
-        print(
-            f"| {name} | {seconds:.2f} s | {plain:.2f} s (ours takes {seconds / plain:.2f} of it) | "
-            f"{old:.1f} s ({old / seconds:.1f}x) | {met:.0%}; {old_met:.0%} for 4.56.2 |"
-        )
+    ours(FIRST, [], max_new_tokens=2)
+    section(__doc__)
+    for (name, (prompts, sets)), old in zip(CASES.items(), olds, strict=True):
+        mine, old = measure(partial(ours, prompts, sets), warm_up=False), Timing(*old)
+        case = "`generate_constrained`", name, mine
+        row(*case, "transformers 4", old, f"{met(mine.result, sets)} and {met(old.result, sets)}")
+        if sets is SETS:
+            plain = measure(partial(beam_search, model, prompts, []), warm_up=False)
+            row(*case, "plain beams", plain, "")
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        old_search = partial(beam_search, load())
-        print(json.dumps([timed(old_search, *case) for case in CASES.values()]))
+        search = partial(beam_search, load())
+        search(FIRST, [])
+        print(json.dumps([measure(partial(search, *c), warm_up=False) for c in CASES.values()]))
     else:
         main()

@@ -1,53 +1,64 @@
-"""`counterfactual_texts` beside plain sampling of as many tokens.
+"""Counterfactual texts
 
-`generate` is what a user would sample with. Our `Decoder` takes a faster step than it does, so
-sampling with that shows what recovering the luck really adds.
+SmolLM2-135M-Instruct in float32. The plain version reads the observed text in one pass, recovers its Gumbel noise from the top down, and adds that to the logits inside `generate`. The two draw different noise, so accuracy is the share of tokens that each keeps from the observed texts. The rows beside plain sampling, which does less, show a separate target: at most 1.3 times its time, a ratio of 0.77x or more.
+
+All rows are under 2x. Each token needs one pass of the same network on both sides, and that pass, which reads all its weights from memory, is nearly all of the time.
 """
 
-import time
+from functools import partial
 
 import torch
+from timing import measure, row, section
 
-from causalnb import counterfactual_texts
-from causalnb.language.decoding import Decoder, load_writer
+from causalnb import counterfactual_text, counterfactual_texts
+from causalnb.language.decoding import load_writer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 40
 PEOPLE = """pilot baker nurse judge farmer teacher doctor driver king queen boy girl man woman cook
 child guard"""
 
 
-def timed(call):
-    start = time.process_time()
-    return call(), time.process_time() - start
+def write(model, prompts, **options):
+    inputs = model.tokenizer(prompts, return_tensors="pt")
+    lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
+    return model.network.generate(**inputs, **lengths, **options)[:, -TOKENS:]
 
 
-def sample_with_decoder(model, prompts, length):
-    decoder = Decoder(model, prompts)
-    for _ in range(length - 1):
-        decoder.advance(decoder.logits.softmax(-1).multinomial(1)[:, 0])
+@torch.no_grad()
+def plain(model, old, tokens, new):
+    prompts = model.tokenizer(old, return_tensors="pt")["input_ids"]
+    whole = torch.cat([prompts, tokens[:, :-1]], 1)
+    logits = model.network(whole, logits_to_keep=TOKENS).logits.log_softmax(-1)
+    top = -(-torch.rand(*tokens.shape, 1).log()).log()
+    below = -torch.logaddexp(-top, -logits + (-torch.rand_like(logits).log()).log())
+    noise = iter((below.scatter(2, tokens[..., None], top) - logits).unbind(1))
+    luck = [lambda _, scores: scores + next(noise)]
+    return model.tokenizer.batch_decode(write(model, new, do_sample=False, logits_processor=luck))
 
 
-def compare(model, texts, length, distinct=1):
-    network, tokenizer = model
-    prompts = [f"The {who} looked out of the window, and said that" for who in PEOPLE.split()]
-    old, new = (prompts[start : start + distinct] * (texts // distinct) for start in (0, 1))
-    inputs = tokenizer(old, return_tensors="pt")
-    options = {"do_sample": True, "top_k": 0, "min_new_tokens": length, "max_new_tokens": length}
-    tokens, plain = timed(lambda: network.generate(**inputs, **options)[:, -length:])
-    said = tokenizer.batch_decode(tokens, skip_special_tokens=True)
-    ours = timed(lambda: counterfactual_texts(model, old, said, new, ended=False))[1]
-    own = timed(lambda: sample_with_decoder(model, inputs["input_ids"].tolist(), length))[1]
-    times = [ours, plain, ours / plain, own, ours / own]
-    return f"| {texts} | {distinct} | {length} | {' | '.join(f'{value:.2f}' for value in times)} |"
+def kept(model, texts, observed):
+    pairs = zip(model.tokenizer(texts)["input_ids"], observed.tolist(), strict=True)
+    return sum(a == b for pair in pairs for a, b in zip(*pair, strict=False)) / observed.numel()
+
+
+def one(model, old, said, new):
+    return [counterfactual_text(model, old[0], said[0], new[0], ended=False)]
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    writer = load_writer(MODEL, "cpu", torch.float32)
-    compare(writer, 1, 4)
-    print(
-        "| Texts | Different prompts | Tokens | causalnb (s) | `generate` (s) | Ours over `generate` "
-        "| Sampling with our decoder (s) | Ours over that |\n|---|---|---|---|---|---|---|---|"
-    )
-    for case in [(1, 40), (1, 200), (4, 40), (16, 40), (16, 40, 16)]:
-        print(compare(writer, *case))
+    model = load_writer(MODEL, "cpu", torch.float32)
+    prompts = [f"The {who} walked down to the harbour, and saw that" for who in PEOPLE.split()]
+    one(model, prompts, [" it was late"], prompts[1:])
+    section(__doc__)
+    many = partial(counterfactual_texts, ended=False)
+    for name, ours, count in [("counterfactual_text", one, 1), ("counterfactual_texts", many, 16)]:
+        old, new = prompts[:count], prompts[1 : count + 1]
+        sampled = measure(partial(write, model, old, do_sample=True, top_k=0), warm_up=False)
+        said = model.tokenizer.batch_decode(sampled.result, skip_special_tokens=True)
+        mine = measure(partial(ours, model, old, said, new), warm_up=False)
+        theirs = measure(partial(plain, model, old, sampled.result, new), warm_up=False)
+        shares = [kept(model, each.result, sampled.result) for each in (mine, theirs)]
+        case = f"`{name}`", f"{count} of {TOKENS} tokens", mine
+        row(*case, "plain", theirs, "tokens kept: {:.0%} and {:.0%}".format(*shares))
+        row(*case, "sampling with `generate`", sampled, "")

@@ -1,28 +1,30 @@
-"""Exact indirect effects of gpt2's neurons, in float32, beside batched nnsight."""
+"""Mediation in a language model
+
+Indirect effects of gpt2's 9,984 neurons, in float32 and in log-odds. The subject is the second token, so only one token is shared. nnsight 0.8.1 runs an evenly spread sample of 208 neurons in one batch, with logits for the last position only, and its time is scaled to ours; the target is 4x. Part of the gain comes from sending matrix products through oneDNN, since PyTorch's default library is slow on AMD processors. The screen, `method="gradient"`, approximates all the effects in one backward pass.
+
+`top_units` and `unusable_pairs` check and prepare input in milliseconds, and their plain versions check less.
+"""
 
 import json
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+from timing import Timing, compare, gap, measure, row, same, section
 
 MODEL, LAYERS, WIDTH, ANSWERS = "openai-community/gpt2", 13, 768, [" is", " are"]
 PEER = ["nnsight==0.8.1", "torch==2.13.0"]
+MIDDLING, SETS = "The key near the cabinets", (8, 200)
 # Each prompt, and the step between the neurons that we time on it.
 CASES = {
     "The key": 1,
-    "The key near the cabinets": 1,
+    MIDDLING: 3,
     "The key that the old man left on the table": 6,
 }
 SAMPLE = [(layer, neuron) for layer in range(LAYERS) for neuron in range(0, WIDTH, 48)]
-
-
-def timed(run):
-    start = time.process_time()
-    return run(), time.process_time() - start
 
 
 def encode(tokenizer, prompt):
@@ -34,89 +36,102 @@ def neuron_layers(network):
     return [network.transformer.wte, *(block.mlp for block in network.transformer.h)]
 
 
-def with_nnsight(model, prompt, sample, **options):
-    """One trace for the two prompts, and one for a batch with a row for each neuron."""
+def with_nnsight(model, prompt, gates):
+    """One trace for the two prompts, and one for a batch with a row for each set of neurons."""
     (prompts, (old, new)), layers = encode(model.tokenizer, prompt), neuron_layers(model)
-    gates = torch.zeros(LAYERS, len(sample), WIDTH, dtype=torch.bool)
-    for row, (layer, neuron) in enumerate(sample):
-        gates[layer, row, neuron] = True
-    with model.trace(prompts, use_cache=False, **options):
+    options = {"use_cache": False, "logits_to_keep": 1}
+    with model.trace(prompts, **options):
         donor = torch.stack([layer.output[1, 1] for layer in layers]).save()
         before = model.output.logits[0, -1].save()
-    with model.trace(prompts[:1].repeat(len(sample), 1), use_cache=False, **options):
-        for layer, gate, values in zip(layers, gates, donor, strict=True):
+    with model.trace(prompts[:1].repeat(len(gates), 1), **options):
+        for layer, gate, values in zip(layers, torch.tensor(gates).unbind(1), donor, strict=True):
             layer.output[:, 1] = torch.where(gate, values, layer.output[:, 1])
         after = model.output.logits[:, -1, [old, new]].save()
     return (after[:, 1] - after[:, 0] - (before[new] - before[old])).tolist()
 
 
+def random_sets(count):
+    return np.random.default_rng(count).random((count, LAYERS, WIDTH)) < 0.05
+
+
 def peer():
     from nnsight import TransformersModel
 
-    model, rows = TransformersModel(MODEL, task="text-generation", dispatch=True), []
-    assert model.transformer.wte.weight.dtype == torch.float32
-    with_nnsight(model, "The key", SAMPLE[:4])
-    for prompt in CASES:
-        effects, usual = timed(lambda p=prompt: with_nnsight(model, p, SAMPLE))
-        tuned = timed(lambda p=prompt: with_nnsight(model, p, SAMPLE, logits_to_keep=1))[1]
-        rows.append((effects, len(SAMPLE) / usual, len(SAMPLE) / tuned))
-    return rows
+    model = TransformersModel(MODEL, task="text-generation", dispatch=True)
+    singles = np.zeros((len(SAMPLE), LAYERS, WIDTH), bool)
+    singles[range(len(SAMPLE)), *zip(*SAMPLE, strict=True)] = True
+    with_nnsight(model, "The key", singles[:4])
+    jobs = [(prompt, singles) for prompt in CASES] + [(MIDDLING, random_sets(n)) for n in SETS]
+    return [measure(partial(with_nnsight, model, *job), warm_up=False) for job in jobs]
 
 
-def plain_loop(model, prompt, sample):
-    from causalnb.text.lm_mediation import neuron_effects
-
-    pair = prompt, prompt.replace("key", "keys"), *ANSWERS
-    return [neuron_effects(model, pair, *unit).natural_indirect for unit in sample]
+def pair(prompt):
+    return prompt, prompt.replace("key", "keys"), *ANSWERS
 
 
-def ours(model, prompt, step, **options):
-    """Every `step`th neuron's effect, and the neurons a second."""
-    from causalnb import mediation_effects
-
-    units = np.tile(np.arange(WIDTH) % step == 0, (LAYERS, 1))
-    pairs = [(prompt, prompt.replace("key", "keys"), *ANSWERS)]
-    result, seconds = timed(lambda: mediation_effects(model, pairs, units=units, **options))
-    return result.log_indirect[0], units.sum() / seconds
-
-
-def main():
+def effects(model):
     from peers import run_peer
 
-    network = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    model = network, transformers.AutoTokenizer.from_pretrained(MODEL)
-    ours(model, "The key", WIDTH)
-    print(
-        "| Tokens | Neurons that causalnb ran | causalnb | Without oneDNN | nnsight 0.8.1 "
-        "| nnsight, logits_to_keep=1 | Largest gap from nnsight; from the plain loop | Screen |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
-    theirs = run_peer(PEER, Path(__file__), "peer")
-    for (prompt, step), (expected, usual, tuned) in zip(CASES.items(), theirs, strict=True):
-        tokens = len(prompt.split())
-        effects, rate = ours(model, prompt, step)
-        torch.backends.mkldnn.enabled = False
-        without = ours(model, prompt, 3 * (tokens - 1))[1]
-        torch.backends.mkldnn.enabled = True
-        screen = LAYERS * WIDTH / ours(model, prompt, 1, method="gradient")[1]
-        gap = np.abs([effects[unit] for unit in SAMPLE] - np.array(expected)).max()
-        few = [(layer, int(np.nanargmax(np.abs(effects[layer])))) for layer in (0, 4, 8, 12)]
-        slow = np.abs(
-            [effects[unit] for unit in few] - np.array(plain_loop(model, prompt, few))
-        ).max()
-        print(
-            f"| {tokens} | {LAYERS * WIDTH // step:,} | {rate:,.0f}/s | {without:,.0f}/s "
-            f"| {usual:,.0f}/s ({rate / usual:.1f}x) | {tuned:,.0f}/s ({rate / tuned:.1f}x) "
-            f"| {gap:.0e}; {slow:.0e} | {screen:.2f} s |"
+    from causalnb import joint_effects, mediation_effects
+
+    theirs = (Timing(*timing) for timing in run_peer(PEER, Path(__file__), "peer"))
+    mediation_effects(model, [pair("The key")], method="gradient")
+    for prompt, step in CASES.items():
+        units, other = np.tile(np.arange(WIDTH) % step == 0, (LAYERS, 1)), next(theirs)
+        ours = partial(mediation_effects, model, [pair(prompt)])
+        mine = measure(partial(ours, units=units), warm_up=False)
+        timings = {"`mediation_effects`": (mine, units.sum())}
+        if prompt == MIDDLING:
+            timings["the screen"] = measure(partial(ours, method="gradient")), units.size
+        for name, (timing, count) in timings.items():
+            sampled = [timing.result.log_indirect[0][unit] for unit in SAMPLE]
+            given = f"{len(prompt.split())} tokens, {count:,} neurons"
+            scaled = other.scaled(count / len(SAMPLE))
+            row(name, given, timing, "nnsight", scaled, gap(sampled, other.result))
+    for count, other in zip(SETS, theirs, strict=True):
+        mine = measure(partial(joint_effects, model, [pair(MIDDLING)], random_sets(count)))
+        accuracy = gap(np.ravel(mine.result), other.result)
+        row("`joint_effects`", f"{count} sets of neurons", mine, "nnsight", other, accuracy)
+
+
+def plain_unusable(tokenizer, pairs):
+    def usable(prompt, changed, *answers):
+        texts = [prompt, changed, *(prompt + answer for answer in answers)]
+        old, new, *answered = tokenizer(texts)["input_ids"]
+        return len(old) == len(new) and all(ids[: len(old)] == old for ids in answered)
+
+    return [place for place, texts in enumerate(pairs) if not usable(*texts)]
+
+
+def preparation(model):
+    from causalnb import top_units, unusable_pairs
+
+    for count in (20, 2000):
+        scores = np.random.default_rng(count).normal(size=(count // 10, LAYERS, WIDTH))
+        cut = WIDTH - round(0.05 * WIDTH)
+        plain = {"NumPy's sort": lambda s=scores, cut=cut: s >= np.sort(s)[..., cut, None]}
+        compare("`top_units`", f"{scores.size:,} scores", partial(top_units, scores), plain)
+        pairs = [
+            (f"Box {n} by the key", f"Box {n} by the {'keys' if n % 4 else 'zithers'}", *ANSWERS)
+            for n in range(count)
+        ]
+        plain = {"a loop on the tokenizer": partial(plain_unusable, model[1], pairs)}
+        compare(
+            "`unusable_pairs`",
+            f"{count:,} pairs",
+            partial(unusable_pairs, model, pairs),
+            plain,
+            same,
         )
-    print(
-        f"\nNeurons a CPU second; gpt2 has {LAYERS * WIDTH:,}. The subject is the second token, so only "
-        f"one token is shared. nnsight ran an evenly spread sample of {len(SAMPLE)} in one batch, and "
-        "the column without oneDNN an even sample too. Gaps are in log-odds; the plain loop ran the "
-        "strongest neuron of four layers. The screen is method='gradient', for all neurons."
-    )
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        print(json.dumps(peer())) if sys.argv[1:] else main()
+        if sys.argv[1:]:
+            print(json.dumps(peer()))
+        else:
+            network = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+            gpt2 = network, transformers.AutoTokenizer.from_pretrained(MODEL)
+            section(__doc__)
+            effects(gpt2)
+            preparation(gpt2)

@@ -1,7 +1,10 @@
-"""Start-up time, and how time and memory grow with the rows. Each figure is from a new process."""
+"""A million rows
 
+`estimate_effect` with five confounders (three for `stratify`) and a true effect of 2. Each case is a new process, and memory is its whole peak, the table and the imports included; the limit is 2 GB. Matching and the default learner take their intervals from a formula. Forcing a bootstrap on the default learner repeats its fit for every draw.
+"""
+
+import json
 import resource
-import statistics
 import subprocess
 import sys
 import time
@@ -9,20 +12,9 @@ import time
 import numpy as np
 import pandas as pd
 from scipy.special import expit
+from timing import Timing, row, section
 
 from causalnb import estimate_effect
-
-STARTS = {
-    "`import dowhy`": "import dowhy",
-    "`import causalnb`": "import causalnb",
-    "`causalnb --help`": "import sys; sys.argv[1:] = ['--help']; from causalnb.course.cli import main; main()",
-}
-
-
-def start_up(code: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
-    return time.perf_counter() - start
 
 
 def one_estimate(rows: int, method: str, learner: str) -> None:
@@ -38,22 +30,21 @@ def one_estimate(rows: int, method: str, learner: str) -> None:
     seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     answer = f"{fit.value:.3f} [{fit.ci[0]:.3f}, {fit.ci[1]:.3f}]"
-    print(
-        f"| {method} | {learner} | {draws or 0} | {rows:,} | {seconds:.2f} | {peak:,.0f} | {answer} |"
-    )
+    print(json.dumps([seconds, peak, [draws or 0, answer]]))
 
 
 def main() -> None:
-    times = {name: statistics.median(map(start_up, [code] * 5)) for name, code in STARTS.items()}
-    print("| Command | Seconds | Share of DoWhy's |\n|---|---|---|")
-    for name, seconds in times.items():
-        print(f"| {name} | {seconds:.3f} | {seconds / times['`import dowhy`']:.1%} |")
-    print("\n| Method | Learner | Draws | Rows | CPU seconds | Peak MiB | Answer |")
-    print("|---" * 7 + "|", flush=True)
+    section(__doc__)
     methods = ["stratify", "regression", "ipw", "aipw", "matching"]
     for method, learner in [*((method, "linear") for method in methods), ("aipw", "auto")]:
         for rows in (100_000, 1_000_000):
-            subprocess.run([sys.executable, __file__, str(rows), method, learner], check=True)
+            printed = subprocess.check_output(
+                [sys.executable, __file__, str(rows), method, learner]
+            )
+            timing = Timing(*json.loads(printed))
+            draws, answer = timing.result
+            call = f"`estimate_effect`, {method}, {learner}"
+            row(call, f"{rows:,} rows, {draws} draws", timing, "", None, answer)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import ctypes
 import os
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -59,6 +61,30 @@ def measure(call: Callable[[], Any], *, warm_up: bool = True) -> Timing:
     while sum(times) < REPEAT_FOR and len(times) < 1000:
         times.append(_timed(call)[0])
     return Timing(statistics.median(times), max(peak, 0), result)
+
+
+# A child starts with its parent's peak memory, so a small process stands between.
+_WAITER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(f"\\n{used.ru_utime + used.ru_stime} {used.ru_maxrss / 1024}")"""
+
+
+def measure_command(*command: object, repeats: int = 3) -> Timing:
+    """A command's median processor time, the peak of its largest process, and what it prints.
+
+    A `{}` in it becomes an empty folder.
+    """
+    runs = []
+    for _ in range(repeats):
+        with TemporaryDirectory() as empty:
+            words = [str(word).replace("{}", empty) for word in command]
+            run = subprocess.run([sys.executable, "-c", _WAITER, *words], capture_output=True)
+        if run.returncode:
+            raise RuntimeError(run.stderr.decode())
+        printed, _, used = run.stdout.decode().rstrip().rpartition("\n")
+        runs.append(Timing(*map(float, used.split()), printed))
+    return sorted(runs)[repeats // 2]
 
 
 def cold(call: Callable[[], Any]) -> Callable[[], Any]:

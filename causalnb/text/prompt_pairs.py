@@ -56,27 +56,30 @@ _SPACED = regex.compile(
 _OPEN_END = regex.compile(r"""([\s\p{Ps}\p{Pi}]|\s["'])\Z""")
 
 
-def _answer_tokens(tokenizer: Any, prompt: str, answer: str, add_space: bool) -> list[int]:
+def _answered(prompt: str, answer: str, add_space: bool) -> str:
     gap = " " if add_space and _SPACED.match(answer) and not _OPEN_END.search(prompt) else ""
-    before, joined = tokenizer([prompt, prompt + gap + answer], verbose=False)["input_ids"]
-    tokens: list[int] = joined[len(before) :]
+    return prompt + gap + answer
+
+
+def _answer_tokens(
+    before: list[int], joined: list[int], answer: str, unknown: tuple[int, str]
+) -> list[int]:
+    tokens = joined[len(before) :]
     if joined[: len(before)] != before or not tokens:
         raise InputError(
             f"the answer {answer!r} merges with the last token of the prompt. "
             "End the prompt at the end of a word, with no space after it."
         )
-    if tokenizer.unk_token_id in tokens and tokenizer.unk_token not in answer:
+    if unknown[0] in tokens and unknown[1] not in answer:
         raise InputError(f"the tokenizer does not know the answer {answer!r}.")
     return tokens
 
 # %% ../../nbs/text/prompt_pairs.ipynb #d69849ad
-def _aligned_tokens(tokenizer: Any, pair: Pair) -> list[list[int]]:
-    texts = list(pair[:2])
-    encoded = tokenizer(texts, return_offsets_mapping=True, verbose=False)
-    tokens: list[list[int]] = encoded["input_ids"]
+def _aligned_tokens(tokenizer: Any, pair: Pair, encoded: Sequence[Any]) -> list[list[int]]:
+    texts, tokens = pair[:2], [encoding.ids for encoding in encoded]
     words = [
-        [len(text[:end].split()) for _, end in offsets]
-        for text, offsets in zip(texts, encoded["offset_mapping"], strict=True)
+        [len(text[:end].split()) for _, end in encoding.offsets]
+        for text, encoding in zip(texts, encoded, strict=True)
     ]
     shifted = len(texts[0].split()) == len(texts[1].split()) and words[0] != words[1]
     if len(tokens[0]) != len(tokens[1]) or shifted:
@@ -108,13 +111,16 @@ class Term(NamedTuple):
         return int(differs.argmax()) if differs.any() else len(differs) - 1
 
 
-def _terms(model: Loaded, number: int, pair: Pair, add_space: bool) -> list[Term]:
-    old, new = (_answer_tokens(model.tokenizer, pair.prompt, x, add_space) for x in pair[2:])
+def _terms(
+    model: Loaded, number: int, pair: Pair, encoded: list[Any], unknown: tuple[int, str]
+) -> list[Term]:
+    """`encoded` holds the two prompts, and then the first with each answer."""
+    before = encoded[0].ids
+    old, new = (_answer_tokens(before, encoded[i].ids, pair[i], unknown) for i in (2, 3))
     if old == new:
         raise InputError("the two answers are the same tokens.")
-    length = len(model.tokenizer(pair.prompt, verbose=False)["input_ids"])
-    require_fits(model, length + max(len(old), len(new)) - 1, "the prompt, with its answer,")
-    prompt, changed = _aligned_tokens(model.tokenizer, pair)
+    require_fits(model, len(before) + max(len(old), len(new)) - 1, "the prompt, with its answer,")
+    prompt, changed = _aligned_tokens(model.tokenizer, pair, encoded[:2])
     if len(old) == len(new) == 1:
         return [Term(number, prompt, changed, new, rival=old[0])]
     return [Term(number, prompt, changed, new), Term(number, prompt, changed, old, sign=-1)]
@@ -123,10 +129,17 @@ def _terms(model: Loaded, number: int, pair: Pair, add_space: bool) -> list[Term
 def _sort_out(
     model: Loaded, pairs: list[Pair], add_space: bool
 ) -> tuple[list[Term], dict[int, str]]:
-    terms, reasons = [], {}
+    terms, reasons, tokenizer = [], {}, model.tokenizer
+    texts = [
+        text
+        for pair in pairs
+        for text in (*pair[:2], *(_answered(pair.prompt, x, add_space) for x in pair[2:]))
+    ]
+    encoded = tokenizer(texts, verbose=False, return_attention_mask=False).encodings
+    unknown = tokenizer.unk_token_id, tokenizer.unk_token
     for number, pair in enumerate(pairs):
         try:
-            terms += _terms(model, number, pair, add_space)
+            terms += _terms(model, number, pair, encoded[4 * number : 4 * number + 4], unknown)
         except InputError as error:
             reasons[number] = f"Pair {number} ({pair[0][:80]!r}, {pair[1][:80]!r}): {error}"
     return terms, reasons
