@@ -86,10 +86,13 @@ def _fetch(options: argparse.Namespace) -> int:
 
 
 def _on_file(options: argparse.Namespace) -> int:
-    from causalnb.course import effect_command  # pandas and scikit-learn are slow to import
+    if options.action == "effect":  # each is slow to import
+        from causalnb.course.effect_command import effect as command
+    else:
+        from causalnb.course.sample_command import sample as command
 
     try:
-        return int(getattr(effect_command, options.action)(options))
+        return command(options)
     except InputError as error:
         raise InputError(in_flags(str(error))) from error
 

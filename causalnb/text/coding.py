@@ -21,7 +21,7 @@ from ..core.errors import InputError, listing, require_count
 from ..core.spreadsheets import FORMULA, spaced_formulas
 from ..core.text_files import decode
 from ..foundations.study import column_names, require_table
-from .embeddings import text_column
+from .columns import text_column
 
 # %% ../../nbs/text/coding.ipynb #41f8444f
 _CELL = 30_000

@@ -31,6 +31,7 @@ from causalnb.foundations.study import (
 )
 from .adjustment import Fit, adjust, adjust_coded, column_design
 from .coded import Coded, coded_columns, guess_codes, require_random
+from .columns import text_column
 from causalnb.text.effect_overlap import (
     measure_overlap,
     propensity_table,
@@ -38,7 +39,7 @@ from causalnb.text.effect_overlap import (
     with_prediction,
 )
 from .effect_report import TextEstimate
-from .embeddings import Encoder, Reader, default_model, text_column
+from .embeddings import Encoder, Reader, default_model
 from .labellers import WordList, label_texts
 from causalnb.text.predicted_outcomes import (
     PredictedOutcomes,
