@@ -10,10 +10,8 @@ __all__ = ['affected_parents', 'require_additive', 'require_variation', 'require
 from collections.abc import Collection, Hashable
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
-from scipy.linalg import pinvh
 
 from causalnb.core.errors import (
     IdentificationError,
@@ -23,21 +21,21 @@ from causalnb.core.errors import (
     listing,
     suggestion,
 )
-from ..core.graphs import describe_path, open_path
+from ..core.graphs import Arrows, describe_path, open_path, topological_order
 from .designs import curved_design, is_discrete
 from .linear import Linear, chance
-from .mechanisms import Basis
+from .mechanisms import Basis, Columns
 from .overlap import check_overlap
 from .study import FEW_VALUES, Study, complete
 
 # %% ../../nbs/foundations/actions.ipynb #b80f7035
 def affected_parents(
-    dag: nx.DiGraph, observed: list[Hashable], acted: Collection[Hashable], columns: pd.Index
+    dag: Arrows, observed: list[Hashable], acted: Collection[Hashable], columns: pd.Index
 ) -> dict[Hashable, list[Hashable]]:
     """The observed parents of each observed node that the action moves, causes first."""
     moved, found = set(acted), {}
-    spare = [name for name in columns if name not in dag]
-    for node in nx.topological_sort(dag):
+    spare = [name for name in columns if name not in dag.pred]
+    for node in topological_order(dag):
         if node in acted or moved.isdisjoint(dag.pred[node]):
             continue
         moved.add(node)
@@ -73,18 +71,18 @@ def require_additive(column: pd.Series) -> None:
         )
 
 
-def require_variation(parents: pd.DataFrame, moved: Collection[Hashable]) -> None:
+def require_variation(parents: Columns, moved: Collection[Hashable]) -> None:
     """Refuse a moved parent that is constant, or that the parents which stay fixed determine."""
-    fixed = [name for name in parents if name not in moved]
-    basis = Basis(parents, curved=False)
-    terms = basis(parents)
+    fixed = {name: column for name, column in parents.items() if name not in moved}
+    rows = len(next(iter(parents.values())))
     # On few rows, curves would seem to determine anything.
-    known = Basis(parents[fixed], curved=len(parents) >= 50 * len(fixed))(parents)
-    inverse = pinvh(known @ known.T, rtol=1e-12)
+    known = Basis(fixed, curved=rows >= 50 * len(fixed))(fixed, rows)
+    inverse = np.linalg.pinv(known @ known.T, 1e-12, hermitian=True)
     for name in (name for name in parents if name in moved):
-        own = terms[basis.straight[name]]
-        shared, spread = own @ known.T, own.var(1)
-        left = (np.vecdot(own, own) - np.vecdot(shared @ inverse, shared)) / len(parents)
+        own = Basis({name: parents[name]}, curved=False)(parents, rows)[1:]
+        shared, squares = own @ known.T, np.vecdot(own, own)
+        spread = squares / rows - (shared[:, 0] / rows) ** 2
+        left = (squares - np.vecdot(shared @ inverse, shared)) / rows
         if not (varies := (spread > 1e-20).any()) or (left < 0.01 * spread).any():
             cause = f"is all but determined by {listing(fixed)}" if varies else "never varies"
             raise OverlapError(
@@ -94,15 +92,16 @@ def require_variation(parents: pd.DataFrame, moved: Collection[Hashable]) -> Non
 
 # %% ../../nbs/foundations/actions.ipynb #fa73dd77
 def require_counterparts(
-    trained: pd.Series, fixed: pd.DataFrame, before: pd.Series, after: pd.Series
+    trained: pd.Series, fixed: Columns, before: pd.Series, after: pd.Series
 ) -> None:
     """Refuse to move rows to a value that rows like them in `fixed` never have."""
-    if fixed.empty or not is_discrete(trained):
+    if not fixed or not is_discrete(trained):
         return
+    table = pd.DataFrame({name: column.array for name, column in fixed.items()}, trained.index)
     had, was, now = (column.to_numpy() for column in (trained, before, after))
     for value in trained[trained.isin(now[now != was])].unique().tolist():
         compared = trained.isin([value, *pd.unique(was[now == value])]).to_numpy()
-        members, features = had[compared] == value, fixed[compared]
+        members, features = had[compared] == value, table[compared]
         if members.all():
             continue
         units = np.arange(len(members))
@@ -114,7 +113,7 @@ def require_counterparts(
         except OverlapError as error:
             raise OverlapError(
                 f"No overlap: {trained.name!r} is almost never {value!r} in rows that are like "
-                f"{len(error.rows):,} of the data's in {listing(fixed.columns)}. Restrict the data "
+                f"{len(error.rows):,} of the data's in {listing(fixed)}. Restrict the data "
                 "to rows that could have had it, or pass extrapolate=True to let the model guess.",
                 error.rows,
             ) from None

@@ -180,43 +180,45 @@ def counterfactual_table(
     if not (parents := affected_parents(dag, observed, do, data.columns)):
         raise InputError("In this graph the action affects no other column. Check the arrows.")
     used = list(dict.fromkeys([*do, *(n for node, its in parents.items() for n in (*its, node))]))
-    trained = before = covariates(data, used)
+    before = fitted_to = covariates(data, used)
+    trained = dict(fitted_to.items())
     for name in parents:
         require_additive(data[name].infer_objects())
 
-    def coded(table: pd.DataFrame, names: list[Hashable]) -> pd.DataFrame:
-        columns = {n: coded_like(table, n, data[n].infer_objects(), trained[n]) for n in names}
-        return pd.DataFrame(columns, index=table.index)
+    def coded(table: pd.DataFrame, name: Hashable) -> Any:
+        return coded_like(table, name, data[name].infer_objects(), trained[name])
 
     if rows is not None:
-        before = coded(rows, used)
+        before = pd.DataFrame({name: coded(rows, name) for name in used}, rows.index)
     actual = asked[[name for name in observed if name in asked.columns]].copy()
-    table, after, moved = actual.copy(), before.copy(), {*do, *parents}
+    table, after, moved = actual.copy(), before.copy(deep=False), {*do, *parents}
+    causes = {node: {name: trained[name] for name in its} for node, its in parents.items()}
     for name, setting in do.items():
         table[name] = action_values(asked, name, setting)
-        after[name] = coded(table, [name])[name].array
+        after[name] = coded(table, name)
     if not extrapolate:
-        for its in parents.values():
-            require_variation(trained[its], moved)
+        for its in causes.values():
+            require_variation(its, moved)
         for name in do if rows is None else used:
             require_in_range(after[name], trained[name])
-        for its in parents.values():
-            fixed = trained[[name for name in its if name not in moved]]
+        for its in causes.values():
+            fixed = {name: column for name, column in its.items() if name not in moved}
             for name in (name for name in its if name in do):
                 require_counterparts(trained[name], fixed, before[name], after[name])
 
-    fits = {name: (trained[its], trained[name].to_numpy()) for name, its in parents.items()}
+    fits = {name: (its, trained[name].to_numpy()) for name, its in causes.items()}
     if isinstance(learner, str):
         curves = {name: Curves(*fit, moved, learner == "auto") for name, fit in fits.items()}
         mechanisms = {name: fitter.fit() for name, fitter in curves.items()}
     else:
-        places = training_places(trained, before)
+        places = training_places(fitted_to, before)
         mechanisms = {n: learned_mechanism(*fit, learner, places, seed) for n, fit in fits.items()}
     noise = abduce(mechanisms, before)
-    estimate = replay(mechanisms, after, noise)[list(parents)]
+    replayed = replay(mechanisms, after, noise)
     for name in parents:
-        table[name] = estimate[name].to_numpy()
+        table[name] = replayed[name].to_numpy()
     if bootstrap is None:
         return Counterfactuals(table, actual, noise)
+    estimate = replayed[list(parents)]
     margins = _margins(curves, before, after, estimate, bootstrap, seed).to_numpy()
     return Counterfactuals(table, actual, noise, estimate - margins, estimate + margins)

@@ -8,31 +8,42 @@ __all__ = ['adjustment_fault', 'judge_controls']
 # %% ../../nbs/foundations/controls.ipynb #0de0075a
 from collections.abc import Hashable
 
-import networkx as nx
 import pandas as pd
 
 from ..core.errors import IdentificationError, listing
-from ..core.graphs import GraphSource, as_graph, describe_path, open_path
-from .diagrams import Nodes, NodeSet, read_question, with_observed
-from .graphs import d_separated
-from .identification import identify
+from ..core.graphs import GraphSource, describe_path, open_path
+from causalnb.foundations.diagrams import (
+    Diagram,
+    Nodes,
+    NodeSet,
+    read_groups,
+    read_question,
+    with_observed,
+)
+from .graphs import are_separated, walk
+from .identification import find_adjustment
 
 # %% ../../nbs/foundations/controls.ipynb #0dea8d76
-def _fault(
-    dag: nx.DiGraph, treatment: Hashable, outcome: Hashable, controls: NodeSet
-) -> str | None:
-    carriers = nx.descendants(dag, treatment) & (nx.ancestors(dag, outcome) | {outcome})
-    for control in sorted(controls, key=str):
-        if control in carriers:
-            there = nx.shortest_path(dag, treatment, control)
-            path = describe_path(dag, there + nx.shortest_path(dag, control, outcome)[1:])
-            return f"the causal path {path} is closed"
-        if carriers and (sources := carriers & nx.ancestors(dag, control)):
+class _Criterion:
+    def __init__(self, dag: Diagram, treatment: Hashable, outcome: Hashable) -> None:
+        self.dag, self.treatment, self.outcome = dag, treatment, outcome
+        self.carriers = dag.descendants_of(dag.succ[treatment]) & dag.ancestors_of([outcome])
+        self.spoilers = dag.descendants_of(self.carriers)
+        self.others = dag.without((treatment, n) for n in dag.succ[treatment] if n in self.carriers)
+
+    def fault(self, controls: NodeSet) -> str | None:
+        dag, treatment, outcome = self.dag, self.treatment, self.outcome
+        if late := controls & self.spoilers:
+            if (control := min(late, key=str)) in self.carriers:
+                path = dag.causal_path(treatment, control) + dag.causal_path(control, outcome)[1:]
+                return f"the causal path {describe_path(dag, path)} is closed"
+            sources = self.carriers & dag.ancestors_of([control])
             source = outcome if outcome in sources else min(sources, key=str)
             return f"{control} is an effect of {source}, and holds it partly fixed"
-    others = nx.restricted_view(dag, [], [(treatment, carrier) for carrier in carriers])
-    found = open_path(others, treatment, outcome, controls)
-    return f"the path {describe_path(dag, found)} is open" if found else None
+        if are_separated(self.others, {treatment}, {outcome}, controls):
+            return None
+        found = open_path(self.others, treatment, outcome, controls)
+        return f"the path {describe_path(dag, found or [])} is open"
 
 
 def adjustment_fault(
@@ -47,25 +58,21 @@ def adjustment_fault(
     controls
         One node, several, or `[]`.
     """
-    dag = as_graph(graph)
-    _, (_, _, chosen) = read_question(dag, [treatment], [outcome], controls)
-    return _fault(dag, treatment, outcome, chosen)
+    dag, (_, _, chosen) = read_question(graph, [treatment], [outcome], controls)
+    return _Criterion(dag, treatment, outcome).fault(chosen)
 
 # %% ../../nbs/foundations/controls.ipynb #02b3f6c1
 def _verdict(
-    dag: nx.DiGraph, treatment: Hashable, outcome: Hashable, chosen: NodeSet, node: Hashable
+    criterion: _Criterion, chosen: NodeSet, node: Hashable, predicts: tuple[bool, bool]
 ) -> tuple[str, str]:
-    if fault := _fault(dag, treatment, outcome, chosen ^ {node}):
+    if fault := criterion.fault(chosen ^ {node}):
         return ("good", f"without it, {fault}") if node in chosen else ("bad", f"with it, {fault}")
-    rest = chosen - {node}
-    predicts_treatment = not d_separated(dag, [node], [treatment], rest)
-    predicts_outcome = not d_separated(dag, [node], [outcome], rest | {treatment})
     return {
         (False, True): ("helpful", "it predicts only the outcome, which narrows the interval"),
         (True, False): ("wasteful", "it predicts only the treatment, which widens the interval"),
         (False, False): ("neutral", "it adds nothing to the chosen controls"),
         (True, True): ("neutral", "it brings no bias, and may narrow or widen the interval"),
-    }[predicts_treatment, predicts_outcome]
+    }[predicts]
 
 
 def judge_controls(
@@ -90,14 +97,20 @@ def judge_controls(
         If no set of observed variables will do.
     """
     dag, observed = with_observed(graph, hidden)
-    read_question(dag, [treatment], [outcome])
-    plan = identify(dag, treatment, outcome, observed)
+    read_groups(dag, [treatment], [outcome])
+    plan = find_adjustment(dag, treatment, outcome, observed)
+    criterion, chosen = _Criterion(dag, treatment, outcome), set(plan.confounders)
     if plan.mediators:
         raise IdentificationError(
-            f"No controls will do: {_fault(dag, treatment, outcome, frozenset(plan.confounders))}. "
+            f"No controls will do: {criterion.fault(chosen)}. "
             f"estimate_effect can use the frontdoor through {listing(plan.mediators)} instead."
         )
-    chosen = frozenset(plan.confounders)
+    # A walk meets a given node exactly when the other given nodes leave a path to it open.
+    of_treatment = set(walk(dag, {treatment}, chosen, set(dag.pred)))
+    of_outcome = set(walk(dag, {outcome}, chosen | {treatment}, set(dag.pred)))
     nodes = [node for node in observed if node not in (treatment, outcome)]
-    rows = [(node in chosen, *_verdict(dag, treatment, outcome, chosen, node)) for node in nodes]
+    rows = [
+        (n in chosen, *_verdict(criterion, chosen, n, (n in of_treatment, n in of_outcome)))
+        for n in nodes
+    ]
     return pd.DataFrame(rows, index=nodes, columns=["adjust", "verdict", "reason"])

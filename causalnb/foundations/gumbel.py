@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import InputError, listing, require_known
+from ..core.errors import InputError, listing, require_count, require_known
 
 # %% ../../nbs/foundations/gumbel.ipynb #0d520ffa
 UNOBSERVED = -100  # as in the labels of torch and transformers
+_CPU_BLOCK, _GPU_BLOCK = 2**16, 2**25  # numbers that are worked on at once
 
 
 def _precision(dtype: torch.dtype | None, device: torch.device) -> torch.dtype:
@@ -59,6 +60,10 @@ def gumbel_noise(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Standard Gumbel noise, on `device` or else on the generator's."""
+    if not isinstance(shape, Sequence) or isinstance(shape, str):
+        raise InputError(f"shape must be a list of sizes, such as [4, 50_000], not {shape!r}.")
+    for size in shape:
+        require_count("Each size in shape", size, least=0)
     draw = _exponentials(generator)
     place = torch.device(device or generator.device)
     noise = torch.empty(tuple(shape), dtype=_precision(dtype, place), device=place)
@@ -71,7 +76,7 @@ def _require_logits(logits: object) -> None:
 
 
 def _require_finite(peaks: Tensor) -> None:
-    if not peaks.isfinite().all():
+    if not (peaks.abs() < torch.inf).all():
         raise InputError("The logits hold NaN or +inf, or a row in which every class is -inf.")
 
 
@@ -89,10 +94,23 @@ def gumbel_choice(logits: Tensor, noise: Tensor) -> Tensor:
         raise InputError(
             f"noise must be a tensor with {logits.shape[-1]} classes on its last axis."
         )
-    _broadcast(logits.shape, noise.shape, "The logits and the noise")
-    peaks, choices = (logits.detach() + noise).max(-1)
-    _require_finite(peaks)
-    return choices
+    if noise.device != logits.device:
+        raise InputError(f"The logits are on {logits.device}, but the noise is on {noise.device}.")
+    shape = _broadcast(logits.shape, noise.shape, "The logits and the noise")
+    logits, noise = logits.detach(), noise.detach()
+    if not logits.is_cpu or torch.bfloat16 in (logits.dtype, noise.dtype):
+        peaks, choices = (logits + noise).max(-1)
+        _require_finite(peaks)
+        return choices
+    # NumPy finds a maximum several times faster than torch, in blocks that fit the cache.
+    rows = [part.expand(shape).reshape(-1, shape[-1]).numpy() for part in (logits, noise)]
+    best, tops = np.empty(len(rows[0]), np.int64), np.empty(len(rows[0]))
+    step = max(1, _CPU_BLOCK // shape[-1])
+    for block in (slice(start, start + step) for start in range(0, len(best), step)):
+        best[block] = (scores := rows[0][block] + rows[1][block]).argmax(1)
+        tops[block] = scores[np.arange(len(scores)), best[block]]
+    _require_finite(torch.from_numpy(tops))
+    return torch.from_numpy(best).view(shape[:-1])
 
 # %% ../../nbs/foundations/gumbel.ipynb #bf1877bb
 def _observations(logits: Tensor, observed: Tensor | Sequence[int] | int) -> tuple[Tensor, Tensor]:
@@ -105,7 +123,7 @@ def _observations(logits: Tensor, observed: Tensor | Sequence[int] | int) -> tup
     if classes.is_floating_point() or classes.dtype == torch.bool:
         raise InputError("observed must hold whole numbers: the index of each observed class.")
     classes, count, leading = classes.long(), logits.shape[-1], logits.shape[:-1]
-    if (strays := ((classes < 0) & (classes != UNOBSERVED)) | (classes >= count)).any():
+    if (strays := (classes.clamp(0, count - 1) != classes) & (classes != UNOBSERVED)).any():
         raise InputError(
             f"observed holds {listing(classes[strays].unique().tolist())}, but the classes are 0 to "
             f"{count - 1}. Use {UNOBSERVED} where nothing was observed."
@@ -120,9 +138,6 @@ def _observations(logits: Tensor, observed: Tensor | Sequence[int] | int) -> tup
     return classes.expand(shape), rows.expand(shape)
 
 # %% ../../nbs/foundations/gumbel.ipynb #684e1688
-_CPU_BLOCK, _GPU_BLOCK = 2**16, 2**25
-
-
 @torch.no_grad()
 def abduce_gumbel(
     logits: Tensor,
@@ -155,17 +170,15 @@ def abduce_gumbel(
     shape, count = classes.shape, logits.shape[-1]
     dtype, flat = _precision(dtype, logits.device), logits.reshape(-1, count)
     wide = torch.promote_types(dtype, logits.dtype)
-    seen, rows = classes.reshape(-1, 1) != UNOBSERVED, rows.reshape(-1)
-    winners = classes.reshape(-1, 1).clamp(min=0)
-    peaks, theirs = (
-        flat.amax(-1, keepdim=True)[rows].to(wide),
-        flat[rows[:, None], winners].to(wide),
-    )
+    classes, rows = classes.reshape(-1, 1), rows.reshape(-1)
+    seen, winners = classes != UNOBSERVED, classes.clamp(min=0)
+    peaks = flat.amax(-1, keepdim=True).index_select(0, rows).to(wide)
+    theirs = flat.take(winners.add(rows[:, None], alpha=count)).to(wide)
     _require_finite(peaks)
     # A lead of a few roundings makes the winner win in floating point too.
     lead = 4 * torch.finfo(dtype).eps * (theirs.abs() + peaks.abs() + 40)
     gaps = (peaks - theirs + lead).to(dtype)
-    if (impossible := seen & ~gaps.isfinite()).any():
+    if (impossible := seen & (gaps == torch.inf)).any():
         places = impossible.view(shape).nonzero().tolist()
         raise InputError(
             f"The logits give the observed class probability zero, at {listing(places)}. Abduce "
@@ -176,7 +189,7 @@ def abduce_gumbel(
     step = max(1, (_CPU_BLOCK if logits.is_cpu else _GPU_BLOCK) // count)
     for block in (slice(start, start + step) for start in range(0, len(rows), step)):
         weights = flat.index_select(0, rows[block]).to(wide).sub_(peaks[block]).exp_().to(dtype)
-        times[block] /= weights.sum(-1, keepdim=True)
-        draw(noise[block]).addcmul_(weights, times[block]).log_().neg_()
+        clocks = times[block].div_(weights.sum(-1, keepdim=True))
+        draw(noise[block]).addcmul_(weights, clocks).log_().neg_()
     noise.scatter_(1, winners, torch.where(seen, gaps - times.log(), noise.gather(1, winners)))
     return noise.view(*shape, count)

@@ -10,7 +10,6 @@ from collections.abc import Hashable, Iterable
 from itertools import combinations
 from typing import NamedTuple
 
-import networkx as nx
 import numpy as np
 import pandas as pd
 from scipy.special import chdtrc, gammaincc, ndtri
@@ -19,8 +18,8 @@ from ..core.errors import InputError, listing
 from ..core.graphs import GraphSource
 from ..core.progress import progress
 from .designs import curved_design
-from .diagrams import Nodes, as_diagram, with_observed
-from .graphs import reachable
+from .diagrams import Diagram, Nodes, with_observed
+from .graphs import walk
 from .linear import Linear
 from .study import FEW_VALUES, Array, covariates, require_table
 
@@ -40,23 +39,25 @@ class Independence(NamedTuple):
         return f"{self.first} ⊥ {self.second}{given}"
 
 
-def _implied(dag: nx.DiGraph, observed: list[Hashable]) -> list[Independence]:
+def _implied(dag: Diagram, observed: list[Hashable]) -> list[Independence]:
     if len(observed) > MAX_OBSERVED:
         raise InputError(
             f"The graph has {len(observed):,} observed nodes; the limit for listing its "
             f"independences is {MAX_OBSERVED}. Ask about single pairs with d_separated."
         )
-    diagram, found = as_diagram(dag), []
-    lineage = {node: diagram.ancestors_of(frozenset([node])) for node in observed}
-    seen, place = frozenset(observed), {node: i for i, node in enumerate(observed)}
+    found, lineage = [], {node: dag.ancestors_of([node]) for node in observed}
+    seen, place = set(observed), {node: i for i, node in enumerate(observed)}
     for first, second in progress(list(combinations(observed, 2)), "Pairs"):
+        if first in dag.pred[second] or second in dag.pred[first]:
+            continue
         if lineage[first].isdisjoint(lineage[second]):
             found.append(Independence(first, second, ()))
             continue
-        given = ((lineage[first] | lineage[second]) & seen) - {first, second}
-        if second not in (met := reachable(diagram, frozenset([first]), given)):
+        causes = lineage[first] | lineage[second]
+        given = (causes & seen) - {first, second}
+        if second not in (met := set(walk(dag, {first}, given, causes))):
             given &= met
-            given &= reachable(diagram, frozenset([second]), given)
+            given &= set(walk(dag, {second}, given, causes))
             found.append(Independence(first, second, tuple(sorted(given, key=place.__getitem__))))
     return found
 
@@ -87,27 +88,35 @@ class _Sample(NamedTuple):
     def terms(self, name: Hashable) -> Array:
         if name in self.scores:
             return np.array([self.scores[name], self.scores[name] ** 2])
-        common = np.argsort(-np.bincount(self.codes[name], self.counts), kind="stable")
-        return np.asarray(
-            1.0 * (self.codes[name] == common[1:FEW_VALUES, None])
-        )  # rarer ones merge
+        sizes = np.bincount(self.codes[name], self.counts)
+        kept = min(np.count_nonzero(sizes), FEW_VALUES)  # rarer labels merge with the commonest
+        common = np.argsort(-sizes, kind="stable")[1:kept]
+        return np.asarray(1.0 * (self.codes[name] == common[:, None]))
 
 
 def _cells(columns: Iterable[Array], rows: int) -> Array:
-    cell = np.zeros(rows, int)
+    cell, count = np.zeros(rows, int), 1
     for codes in columns:
-        cell = cell * (codes.max() + 1) + codes
-        if cell.max() >= rows:
-            cell = pd.factorize(cell)[0]
+        cell *= (labels := int(codes.max()) + 1)
+        cell += codes
+        if (count := count * labels) > rows:
+            cell, found = pd.factorize(cell)
+            count = len(found)
     return cell
 
 
-def _sample(table: pd.DataFrame) -> _Sample:
-    codes, scores, rows = {}, {}, len(table)
-    for name, column in table.items():
-        numbers, values = pd.factorize(column.array)
-        if column.dtype == "category" or len(values) <= FEW_VALUES:
-            codes[name] = numbers
+def _sample(data: pd.DataFrame, names: list[Hashable]) -> _Sample:
+    codes, scores, rows = {}, {}, len(data)
+    for name in names:
+        whole = isinstance(kind := (column := data[name]).dtypes, np.dtype) and kind.kind in "biu"
+        if whole and 0 <= (values := column.to_numpy()).min() <= values.max() < FEW_VALUES:
+            codes[name] = values.astype(np.uint8)  # they are codes already
+            continue
+        column = covariates(data, [name])[name]
+        if column.dtype == "category":
+            codes[name] = column.cat.codes.to_numpy()
+        elif len(values := pd.unique(column.to_numpy())) <= FEW_VALUES:
+            codes[name] = np.sort(values).searchsorted(column.to_numpy())
         else:
             scores[name] = ndtri(column.rank().to_numpy() / (rows + 1))
     if scores:
@@ -210,11 +219,11 @@ def check_graph(data: pd.DataFrame, graph: GraphSource) -> pd.DataFrame:
     dag, observed = with_observed(graph, columns=data.columns)
     if len(observed) < 2:
         raise InputError(
-            f"The table has {len(observed)} of the graph's nodes ({listing(dag)}), and a test needs "
+            f"The table has {len(observed)} of the graph's nodes ({listing(dag.pred)}), and a test needs "
             f"two. Its columns are {listing(data.columns)}."
         )
     claims = _implied(dag, observed)
-    sample = _sample(covariates(data, observed))
+    sample = _sample(data, observed)
     values = [_p_value(sample, claim) for claim in progress(claims, "Tests")]
     if claims and np.isnan(values).all():
         raise InputError(
