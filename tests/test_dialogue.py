@@ -11,8 +11,9 @@ from matplotlib import pyplot as plt
 from test_constrained import stand_in, toy
 
 from causalnb import DialogueGenerator, InputError, drop_overlaps, plot_rewards, score_replies
+from causalnb.core.checkpoints import checkpoints
 from causalnb.core.devices import seeded
-from causalnb.generation.adversarial import Contest, Rules
+from causalnb.generation.adversarial import Players, Rules, contest
 from causalnb.generation.dialogue import (
     Discriminator,
     counterfactual_replies,
@@ -23,8 +24,11 @@ from causalnb.generation.dialogue import (
 from causalnb.generation.exchanges import exchanges, history_prompts
 from causalnb.generation.pair_tuning import with_weights
 from causalnb.generation.recurrent_speakers import blank_speaker
-from causalnb.generation.reply_tokens import padded, reply_rows, sampled_replies, token_log_probs
+from causalnb.generation.reply_search import drawn_replies, likeliest_replies
+from causalnb.generation.reply_tokens import reply_rows, sampled_replies, token_log_probs
 from causalnb.generation.reward_analysis import reward_table
+from causalnb.generation.speakers import load_speaker
+from causalnb.generation.token_batches import padded, with_mask
 from causalnb.worlds.advice import SHRUG, advice_words, all_advice, sample_advice
 
 CPU = torch.device("cpu")
@@ -38,9 +42,8 @@ def luck(seed=0):
 
 
 def speaker(kind):
-    if kind.startswith("blank"):
-        return DialogueGenerator(kind, device="cpu")._base(" ".join(sum(CHATS, [])).split())
-    return DialogueGenerator(stand_in(kind), device="cpu")._base([])
+    model = kind if kind.startswith("blank") else stand_in(kind)
+    return load_speaker(model, " ".join(sum(CHATS, [])).split(), "cpu", 0)
 
 
 def batch(model):
@@ -115,6 +118,50 @@ def test_a_recurrent_model_s_cache_survives_beam_search(kind):
     assert torch.equal(with_cache, without)
 
 
+@pytest.mark.parametrize(("kind", "width"), [*product(KINDS, [3]), *product(["toy"], [1, 2, 9])])
+def test_the_beam_search_finds_what_generate_does(kind, width):
+    if kind == "toy":  # its few tokens make replies end at many lengths
+        model, prompts = toy(3), [[*row] for row in product(range(1, 5), repeat=2)]
+    else:
+        prompts, _ = batch(model := speaker(kind))
+    network, unknown = model.network, model.tokenizer.unk_token_id
+    end, causal = network.generation_config.eos_token_id, not network.config.is_encoder_decoder
+    tokens, search = padded(prompts, CPU, left=causal), {"max_new_tokens": 6, "min_new_tokens": 1}
+    search["suppress_tokens"] = None if unknown in (None, end) else [unknown]
+    lines = network.generate(**with_mask(tokens), num_beams=width, pad_token_id=end, **search)
+    lines = lines[:, tokens.shape[1] if causal else 1 :].tolist()
+    expected = [line[: [*line, end].index(end)] for line in lines]
+    assert likeliest_replies(model, prompts, 6, width) == expected
+
+
+def test_drawn_replies_follow_the_model_and_are_never_empty():
+    model = toy(3)
+    replies = drawn_replies(model, [[1]] * 4000, 1, lambda logits: logits / 2, luck())
+    chances = (model.network(torch.tensor([[1]])).logits[0, 0, 1:] / 2).softmax(0).detach()
+    assert np.allclose(np.bincount(np.ravel(replies)) / 4000, [0, *chances], atol=0.03)
+
+
+@pytest.mark.parametrize("stopped_in", ["practise", "play"])
+def test_a_stopped_contest_resumes_to_the_same_end(fitted, stopped_in, tmp_path, monkeypatch):
+    calls, method, ours = [], getattr(Players, stopped_in), deepcopy(fitted)
+
+    def stop_once(*arguments):
+        calls.append(arguments[1])
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return method(*arguments)
+
+    monkeypatch.setattr(Players, stopped_in, stop_once)
+    with checkpoints(tmp_path, seconds=0):
+        with pytest.raises(KeyboardInterrupt):
+            ours.fit(CHATS)
+        state = torch.get_rng_state()
+        ours.fit(CHATS)
+    assert calls[2] == calls[1] and calls.count(calls[0]) == 1
+    assert torch.equal(weights(ours.target_), weights(fitted.target_))
+    assert ours.rewards_.equals(fitted.rewards_) and torch.equal(state, torch.get_rng_state())
+
+
 def test_hred_reads_each_turn_and_then_the_turns():
     network, tokenizer = blank_speaker("blank-hred", ["x", "y"], "cpu")
     histories, encoder = [["a : x y x", "b : y", "a : x", "b :"], ["a : y", "b :"]], network.encoder
@@ -164,7 +211,7 @@ def test_a_contest_moves_the_policy_towards_people(reward, counterfactual):
     undecided.target_.network.requires_grad_(True)
     human = reply_rows(undecided.target_, ["yes"] * 18 + ["no"] * 2)
     rules = Rules(reward, counterfactual, "sampled", 10, 20, 1, 2e-4, 1.0, 20, 3, 0)
-    Contest(undecided.behaviour_, undecided.target_, undecided.prompts(asked), human, rules).run()
+    contest(undecided.behaviour_, undecided.target_, undecided.prompts(asked), human, rules)
     assert 0.4 < before < 0.6 < np.exp(undecided.log_probs(asked[:1], ["yes"]))
 
 

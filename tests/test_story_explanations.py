@@ -20,6 +20,7 @@ from causalnb.core.models import Loaded, fingerprint, load_model
 from causalnb.generation.pair_tuning import blank_writer, tune_weights, with_weights
 from causalnb.generation.rule_tables import read_questions, read_rules, read_story
 from causalnb.generation.rules import CONNECTIVES
+from causalnb.generation.short_training import Recipe
 from causalnb.generation.story_explainer import mixed_batches, training_pairs
 from causalnb.generation.story_explanations import selection_label
 from causalnb.generation.story_graphs import stated_at
@@ -269,7 +270,7 @@ def test_greedy_decoding_agrees_with_generate_as_texts_leave_the_batch(task):
     else:
         prompts, targets = list("abcd"), ["a", "b c d", "c d e f g", "d e f g h i j"]
         blank = blank_writer(targets, "cpu")
-        weights = tune_weights(blank, prompts, targets, layers=None, epochs=60, learning_rate=5e-3)
+        weights = tune_weights(blank, prompts, targets, Recipe(None, 60, 5e-3))
         network, tokenizer = with_weights(blank, weights)
     found = write_greedily(load_model((network, tokenizer), task), prompts, 13)
     assert len({len(each.text) for each in found}) > 2
@@ -329,7 +330,7 @@ def test_refusals_share_their_batches_with_rules(mishaps, monkeypatch):
     blank, used = blank_writer(prompts + targets, "cpu", verbatim=True), []
     monkeypatch.setattr(
         "causalnb.generation.story_explainer.tune_weights",
-        lambda *_, pair_batches, **__: used.append(pair_batches) or {},
+        lambda *_, batching, **__: used.append(batching) or {},
     )
     for table in [mishaps, mishaps[mishaps["specific"].map(bool)]]:
         StoryExplainer(blank).fit(table)
@@ -358,8 +359,8 @@ def test_a_causal_model_is_copied_and_the_seed_fixes_the_result(tmp_path, monkey
 def test_tuning_reaches_the_encoder_and_drops_dropout_only_if_asked():
     base = load_model("stand-in", "seq2seq", "cpu", torch.float32)
 
-    def tuned(**options):
-        return tune_weights(base, ["a b"], ["c"], layers=1, **options)
+    def tuned(seed=0, **options):
+        return tune_weights(base, ["a b"], ["c"], Recipe(1, seed=seed), **options)
 
     def same(first, second):
         return all(np.array_equal(first[name], second[name]) for name in first)

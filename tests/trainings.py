@@ -181,8 +181,9 @@ def two_heads():
 
 def pair_writer():
     from causalnb.generation.pair_tuning import tune_weights
+    from causalnb.generation.short_training import Recipe
 
-    tune_weights(stand_in("causal"), TEXTS, TEXTS[::-1], layers=1, epochs=3, batch_size=3)
+    tune_weights(stand_in("causal"), TEXTS, TEXTS[::-1], Recipe(1, epochs=3, batch_size=3))
 
 
 def story_writer():

@@ -22,6 +22,8 @@ from ..core.models import Loaded, ModelSource
 from ..core.saving import load_saved, save_model
 from .guided_generation import choose_different, guided_candidates
 from .pair_tuning import tune_weights, with_weights
+from .short_training import Recipe
+from .token_batches import require_readable
 from ..language.decoding import load_writer
 from ..language.spans import check_texts
 from ..language.word_graph import DIRECTIONS, Pairs, WordGraph, build_word_graph, read_pairs
@@ -79,6 +81,7 @@ class CauseEffectGenerator(BaseEstimator):  # type: ignore[misc]
 
     def fit(self, pairs: Pairs) -> Self:
         """Learn from `(cause, effect)` pairs, or a table with those columns, in one pass."""
+        recipe = Recipe.of(self)
         require_count("max_words", self.max_words)
         if self.max_pairs is not None:
             require_count("max_pairs", self.max_pairs)
@@ -89,10 +92,9 @@ class CauseEffectGenerator(BaseEstimator):  # type: ignore[misc]
                 f"Every pair has a side of over {self.max_words} words. Raise max_words."
             )
         causes, effects = zip(*sample, strict=True)
-        names = "layers", "epochs", "learning_rate", "batch_size", "seed"
-        recipe = {name: getattr(self, name) for name in names}
+        require_readable(base, causes + effects)
         weights = {
-            direction: tune_weights(base, ask(given, direction), [*map(_clause, wanted)], **recipe)
+            direction: tune_weights(base, ask(given, direction), [*map(_clause, wanted)], recipe)
             for direction, given, wanted in [
                 ("cause", effects, causes),
                 ("effect", causes, effects),
@@ -145,6 +147,7 @@ class CauseEffectGenerator(BaseEstimator):  # type: ignore[misc]
         require_count("keywords", keywords)
         given = check_texts(texts)
         prompts, graph = ask(given, direction), self.graph_
+        require_readable(self.writers_[direction], given)
         sets = [[*map(graph.forms, graph.neighbours(text, direction, keywords))] for text in given]
         pools = guided_candidates(
             self.writers_[direction], prompts, sets, num_beams, max_new_tokens

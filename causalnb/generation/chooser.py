@@ -19,7 +19,6 @@ from ..core.devices import Device
 from ..core.errors import InputError, require_known
 from ..core.models import Loaded, ModelSource
 from ..core.saving import load_saved, save_model
-from .causal_reasoning import choice_loss
 from .link_network import LinkNetwork, link_scores, load_reader, tune_links
 from .questions import Choosing, Table, read_questions
 from .short_training import Recipe
@@ -82,7 +81,7 @@ class CausalChooser(Choosing, ClassifierMixin, BaseEstimator):  # type: ignore[m
         weights: dict[str, Any] = self._weights if resume else {}
         if labels is not None:
             pairs = asked.pairs(self.use_premise)
-            weights = tune_links(reader, weights, pairs, labels, choice_loss, recipe)
+            weights = tune_links(reader, weights, pairs, labels, recipe)
         source: ModelSource = self._source if resume else self.model
         return self._assemble(source, reader, weights, asked.hypotheses.shape[1])
 

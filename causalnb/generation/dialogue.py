@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from ..core.models import Loaded
 from ..foundations.gumbel import UNOBSERVED
-from .reply_tokens import ReplyDecoder, Rows, replies_with
+from .reply_tokens import ReplyDecoder, replies_with
 from .text_counterfactuals import recovered_luck
+from .token_batches import Rows
 from ..language.decoding import Decoder
 from ..language.observed import sampling_rule
 

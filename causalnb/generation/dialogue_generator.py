@@ -6,81 +6,52 @@
 __all__ = ['DialogueGenerator']
 
 # %% ../../nbs/generation/dialogue_generator.ipynb #d6425bb8
+import math
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from copy import copy, deepcopy
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 import torch
-import transformers
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
-from tokenizers.pre_tokenizers import Whitespace
 
-from ..core.devices import Device, evaluating, seeded
+from ..core.devices import Device
 from ..core.errors import InputError, require_count
-from ..core.models import Loaded, ModelSource
-from ..core.progress import progress
+from ..core.models import ModelSource
 from ..core.saving import load_saved, save_model
-from .adversarial import Contest, Rules, new_discriminator
+from .adversarial import Rules, contest, new_discriminator
 from .exchanges import Dialogues, exchanges, history_prompts, read_dialogues
 from .pair_tuning import tune_weights, with_weights
-from .recurrent_speakers import BLANK_MODELS, blank_speaker
-from .reply_tokens import Rows, padded, reply_rows, token_log_probs
-from ..language.decoding import end_tokens, load_writer, prompt_tokens
+from causalnb.generation.reply_search import (
+    by_length,
+    drawn_replies,
+    likeliest_replies,
+    reply_log_probs,
+)
+from .reply_tokens import reply_rows
+from .short_training import Recipe, require_positive, require_seed
+from .speakers import is_blank, known_words, load_speaker, require_familiar
+from ..language.decoding import prompt_tokens
 from ..language.observed import continuation_text, sampling_rule
-from ..language.spans import check_texts
 
-# %% ../../nbs/generation/dialogue_generator.ipynb #8c2041f1
-def _plain_copy(model: Loaded) -> Loaded:
-    if not (ends := end_tokens(model)):
-        raise InputError(
-            "This model has no end token, so its replies could not end. Set eos_token."
-        )
-    exact = model.network.dtype == torch.float32  # then the weights are shared, and only read
-    network = copy(model.network) if exact else deepcopy(model.network).float()
-    start = getattr(network.config, "decoder_start_token_id", None)
-    network.generation_config = transformers.GenerationConfig(
-        eos_token_id=ends[0],
-        pad_token_id=ends[0],
-        decoder_start_token_id=network.generation_config.decoder_start_token_id
-        if start is None
-        else start,
-    )
-    return Loaded(network, model.tokenizer)
-
-
-def _unknown_tokens(model: Loaded) -> list[int]:
-    return list({model.tokenizer.unk_token_id} - {None, *end_tokens(model)})
-
-
-def _require_readable(model: Loaded, rows: Rows) -> None:
-    unknown = _unknown_tokens(model)
-    share = sum(token in unknown for row in rows for token in row) / sum(map(len, rows))
-    if share > 0.2:
-        raise InputError(
-            f"This model does not know {share:.0%} of the replies' tokens. Use a model for their "
-            "language, or raise vocabulary if it is a blank one."
-        )
-
-
-def _known_words(texts: Iterable[str], most: int | Sequence[str]) -> list[str]:
-    if isinstance(most, Iterable):
-        return check_texts(most)
-    require_count("vocabulary", most)
-    split = Whitespace().pre_tokenize_str
-    counts = Counter(word for text in texts for word, _ in split(text.lower()))
-    return sorted(counts, key=lambda word: (-counts[word], word))[:most]
-
-
-def _batches(rows: Rows, size: int, label: str) -> Iterator[list[int]]:
-    order = sorted(range(len(rows)), key=lambda row: len(rows[row]))
-    return progress([order[at : at + size] for at in range(0, len(order), size)], label)
+# %% ../../nbs/generation/dialogue_generator.ipynb #8c2041f2
+def _settings(given: dict[str, Any], examples: int) -> tuple[Recipe, Rules]:
+    """The settings of the two phases, with the defaults filled in."""
+    for name in ("batch_size", "max_history"):
+        require_count(name, given[name])
+    usual = {"epochs": 3, "learning_rate": 2e-4, "adversarial_rate": 1e-5}
+    if is_blank(given["model"]):
+        if given["layers"] is not None:
+            raise InputError("A blank model has to be trained whole. Leave layers as None.")
+        epochs = max(6, round(100 / math.ceil(examples / given["batch_size"])))
+        usual = {"epochs": epochs, "learning_rate": 0.02, "adversarial_rate": 1e-4}
+    given = given | {name: value for name, value in usual.items() if given[name] is None}
+    recipe, rules = ([given[field.name] for field in fields(kind)] for kind in (Recipe, Rules))
+    return Recipe(*recipe), Rules(*rules)
 
 # %% ../../nbs/generation/dialogue_generator.ipynb #0f95f9d6
 class DialogueGenerator(BaseEstimator):  # type: ignore[misc]
@@ -149,72 +120,39 @@ class DialogueGenerator(BaseEstimator):  # type: ignore[misc]
         self.layers, self.steps, self.adversarial_rate = layers, steps, adversarial_rate
         self.warm_up, self.discriminator_steps = warm_up, discriminator_steps
         self.temperature, self.batch_size, self.max_history = temperature, batch_size, max_history
-        self.max_tokens, self.vocabulary, self.device, self.seed = (
-            max_tokens,
-            vocabulary,
-            device,
-            seed,
-        )
-
-    @property
-    def _blank(self) -> bool:
-        return isinstance(self.model, str) and self.model in BLANK_MODELS
-
-    def _base(self, words: Sequence[str]) -> Loaded:
-        if self._blank:
-            return _plain_copy(blank_speaker(str(self.model), words, self.device, self.seed))
-        return _plain_copy(load_writer(self.model, self.device, torch.float32))
-
-    def _settings(self, examples: int) -> tuple[dict[str, Any], Rules]:
-        """The settings of the two phases, with the defaults filled in."""
-        for name in ("batch_size", "max_history"):
-            require_count(name, getattr(self, name))
-        if self._blank and self.layers is not None:
-            raise InputError("A blank model has to be trained whole. Leave layers as None.")
-        epochs, given = (
-            max(6, round(100 / np.ceil(examples / self.batch_size))),
-            self.get_params(False),
-        )
-        usual = (epochs, 0.02, 1e-4) if self._blank else (3, 2e-4, 1e-5)
-        for name, value in zip(["epochs", "learning_rate", "adversarial_rate"], usual, strict=True):
-            given[name] = value if given[name] is None else given[name]
-        recipe = {
-            name: given[name]
-            for name in ("epochs", "learning_rate", "layers", "batch_size", "seed")
-        }
-        return recipe, Rules(*(given[field.name] for field in fields(Rules)))
+        self.max_tokens, self.vocabulary = max_tokens, vocabulary
+        self.device, self.seed = device, seed
 
     def fit(self, dialogues: Dialogues, replies: Iterable[str] | None = None) -> Self:
         """Learn each turn from the turns before it or, with `replies`, each reply from its history."""
         histories, said = exchanges(dialogues, replies)
-        recipe, rules = self._settings(len(said))
-        texts = [*said, *{turn for turns in histories for turn in turns} - {*said}]
-        words = _known_words(texts, self.vocabulary) if self._blank else []
-        base = self._base(words)
-        texts, human = (
-            history_prompts(base.tokenizer, histories, self.max_history),
-            reply_rows(base, said),
-        )
-        _require_readable(base, human)
+        recipe, rules = _settings(self.get_params(deep=False), len(said))
+        turns = [*said, *{turn for history in histories for turn in history} - {*said}]
+        words = known_words(turns, self.vocabulary) if is_blank(self.model) else []
+        base = load_speaker(self.model, words, self.device, self.seed)
+        require_familiar(base, human := reply_rows(base, said))
+        texts = history_prompts(base.tokenizer, histories, self.max_history)
         prompts = prompt_tokens(base, texts, self.max_tokens)
-        weights = tune_weights(base, texts, said, **recipe)
+        weights = tune_weights(base, texts, said, recipe)
         behaviour, target = with_weights(base, weights), with_weights(base, weights)
         del base
-        discriminator, rewards = new_discriminator(behaviour, self.seed), pd.DataFrame()
         if rules.steps:
             for name in weights:
                 target.network.get_parameter(name).requires_grad_(True)
-            contest = Contest(behaviour, target, prompts, human, rules)
-            discriminator, rewards = contest.discriminator, contest.run()
+            discriminator, rewards = contest(behaviour, target, prompts, human, rules)
             target.network.requires_grad_(False)
+        else:
+            discriminator, rewards = new_discriminator(behaviour, self.seed), pd.DataFrame()
         self.behaviour_, self.target_ = behaviour, target
         self.discriminator_, self.rewards_ = discriminator, rewards
-        self._words, self._trained = words, list(weights)
+        self._source, self._words, self._trained = self.model, words, list(weights)
         return self
 
     def _require_fitted(self) -> None:
         if not hasattr(self, "target_"):
             raise InputError("This generator has learned nothing yet. Call fit first.")
+        for name in ("batch_size", "max_history", "max_tokens"):  # these may be set after fitting
+            require_count(name, getattr(self, name))
 
     def prompts(self, histories: Dialogues) -> list[list[int]]:
         """The tokens that the policies read for each history."""
@@ -232,25 +170,17 @@ class DialogueGenerator(BaseEstimator):  # type: ignore[misc]
     ) -> list[str]:
         """A reply to each history: by beam search, or else sampled at `temperature` with `seed`."""
         require_count("num_beams", num_beams)
-        require_count("seed", seed, least=0)
+        require_seed(seed)
         rows, policy = self.prompts(histories), self.target_
-        search: dict[str, Any] = {"num_beams": num_beams, "do_sample": False}
+        write, found = partial(likeliest_replies, width=num_beams), [""] * len(rows)
         if temperature is not None:
-            sampling_rule(temperature)
-            search = {"do_sample": True, "temperature": float(temperature), "top_k": 0}
-        search |= {"max_new_tokens": self.max_tokens, "min_new_tokens": 1}
-        search["suppress_tokens"] = _unknown_tokens(policy) or None
-        causal, found = not policy.network.config.is_encoder_decoder, [""] * len(rows)
-        with seeded(seed), evaluating(policy.network):
-            for batch in _batches(rows, self.batch_size, "Replying"):
-                tokens = padded([rows[row] for row in batch], policy.network.device, left=causal)
-                lines = policy.network.generate(
-                    tokens.clamp(min=0), attention_mask=(tokens >= 0).long(), **search
-                )
-                for row, line in zip(
-                    batch, lines[:, tokens.shape[1] if causal else 1 :].tolist(), strict=True
-                ):
-                    found[row] = continuation_text(policy, rows[row], line).strip()
+            require_positive("temperature", temperature)
+            generator = torch.Generator(policy.network.device).manual_seed(int(seed))
+            write = partial(drawn_replies, rule=sampling_rule(temperature), generator=generator)
+        for batch in by_length(rows, self.batch_size, "Replying"):
+            replies = write(policy, [rows[row] for row in batch], self.max_tokens)
+            for row, reply in zip(batch, replies, strict=True):
+                found[row] = continuation_text(policy, rows[row], reply).strip()
         return found
 
     def log_probs(self, dialogues: Dialogues, replies: Iterable[str] | None = None) -> NDArray[Any]:
@@ -259,14 +189,8 @@ class DialogueGenerator(BaseEstimator):  # type: ignore[misc]
         histories, said = exchanges(dialogues, replies)
         policy, rows = self.target_, reply_rows(self.target_, said)
         texts = history_prompts(policy.tokenizer, histories, self.max_history)
-        prompts, totals = prompt_tokens(policy, texts, max(map(len, rows))), np.empty(len(rows))
-        with evaluating(policy.network):
-            for batch in _batches(rows, self.batch_size, "Scoring"):
-                tokens = padded([rows[row] for row in batch], policy.network.device)
-                totals[batch] = (
-                    token_log_probs(policy, [prompts[row] for row in batch], tokens).sum(1).cpu()
-                )
-        return totals
+        prompts = prompt_tokens(policy, texts, max(map(len, rows)))
+        return reply_log_probs(policy, prompts, rows, self.batch_size)
 
     def score(self, dialogues: Dialogues, replies: Iterable[str] | None = None) -> float:
         """The mean log-probability of a reply's token. The perplexity is `exp(-score)`."""
@@ -277,23 +201,20 @@ class DialogueGenerator(BaseEstimator):  # type: ignore[misc]
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write both policies, the discriminator and the rewards to a folder."""
         self._require_fitted()
-        parts = {
-            "behaviour": {
-                name: self.behaviour_.network.get_parameter(name) for name in self._trained
-            },
-            "target": {name: self.target_.network.get_parameter(name) for name in self._trained},
-            "discriminator": self.discriminator_.state_dict(),
-            "rewards": {name: column.to_numpy(copy=True) for name, column in self.rewards_.items()},
+        parts: dict[str, dict[Any, Any]] = {
+            kind: {name: policy.network.get_parameter(name) for name in self._trained}
+            for kind, policy in {"behaviour": self.behaviour_, "target": self.target_}.items()
         }
-        tensors = {
-            f"{part}/{name}": values for part in parts for name, values in parts[part].items()
-        }
-        settings = self.get_params(deep=False) | {"model": self.model if self._blank else None}
+        parts["discriminator"] = self.discriminator_.state_dict()
+        parts["rewards"] = {name: each.to_numpy(copy=True) for name, each in self.rewards_.items()}
+        tensors = {f"{kind}/{name}": parts[kind][name] for kind in parts for name in parts[kind]}
+        blank, source = (self._source, None) if is_blank(self._source) else (None, self._source)
+        settings = self.get_params(deep=False) | {"model": blank}
         del settings["device"]
+        if isinstance(self.vocabulary, Iterable):  # an array or a column is not JSON
+            settings["vocabulary"] = list(self.vocabulary)
         about = {"parameters": settings, "words": self._words, "columns": list(self.rewards_)}
-        return save_model(
-            folder, "DialogueGenerator", about, tensors, None if self._blank else self.model
-        )
+        return save_model(folder, "DialogueGenerator", about, tensors, source)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], device: Device = "auto") -> Self:
@@ -301,24 +222,16 @@ class DialogueGenerator(BaseEstimator):  # type: ignore[misc]
         about, tensors, model = load_saved(folder, "DialogueGenerator")
 
         def part(kind: str) -> dict[str, Any]:
-            return {
-                key.split("/")[1]: values for key, values in tensors.items() if key.startswith(kind)
-            }
+            return {key.split("/")[1]: tensors[key] for key in tensors if key.startswith(kind)}
 
-        self = cls(
-            **about["parameters"] | ({} if model is None else {"model": model}), device=device
-        )
-        self._words, self._trained, base = (
-            about["words"],
-            list(part("target")),
-            self._base(about["words"]),
-        )
-        self.behaviour_, self.target_ = (
-            with_weights(base, part(kind)) for kind in ("behaviour", "target")
-        )
+        settings = about["parameters"] | ({} if model is None else {"model": model})
+        self = cls(**settings, device=device)
+        self._source, self._words, self._trained = self.model, about["words"], list(part("target"))
+        base = load_speaker(self.model, self._words, device, self.seed)
+        self.behaviour_ = with_weights(base, part("behaviour"))
+        self.target_ = with_weights(base, part("target"))
         self.discriminator_ = new_discriminator(self.behaviour_)
         self.discriminator_.load_state_dict(part("discriminator"))
-        self.rewards_ = pd.DataFrame(
-            {name: part("rewards")[name].numpy() for name in about["columns"]}
-        )
+        rewards = part("rewards")
+        self.rewards_ = pd.DataFrame({name: rewards[name].numpy() for name in about["columns"]})
         return self

@@ -30,7 +30,8 @@ from causalnb.generation.joint_tuning import (
 )
 from .pair_tuning import with_weights
 from .questions import Choosing, Table, as_table, read_questions, text_column
-from .short_training import Recipe, require_readable
+from .short_training import Recipe
+from .token_batches import require_readable
 from ..language.beams import generate_constrained
 from ..language.decoding import load_writer
 from ..language.word_graph import DIRECTIONS, Pairs, read_pairs

@@ -7,8 +7,7 @@ __all__ = ['ask_why', 'ask_whether', 'writer_scores', 'Task', 'choosing_task', '
 
 # %% ../../nbs/generation/joint_tuning.ipynb #a600faaf
 from collections.abc import Callable, Sequence
-from copy import deepcopy
-from itertools import chain, count
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,20 +16,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.cache import cached
-from ..core.devices import evaluating, mixed_precision
+from ..core.devices import mixed_precision
 from ..core.errors import InputError
 from ..core.models import Loaded, fingerprint, require_fits
-from .causal_reasoning import choice_loss
 from .pair_tuning import pair_batches
 from causalnb.generation.short_training import (
     Recipe,
-    like_lengths,
-    padded,
-    require_readable,
-    scoring_batches,
+    learning_copy,
+    question_loss,
+    shuffled,
     take_steps,
     training_code,
-    unfreeze_top,
+)
+from causalnb.generation.token_batches import (
+    Rows,
+    Scorer,
+    padded,
+    pair_tokens,
+    require_readable,
+    score_rows,
+    with_mask,
 )
 
 # %% ../../nbs/generation/joint_tuning.ipynb #2275a55b
@@ -53,36 +58,29 @@ def _answers(model: Loaded) -> tuple[int, int]:
     return differing[0]
 
 
-def _question_tokens(model: Loaded, pairs: Sequence[tuple[str, str]]) -> list[list[int]]:
-    require_readable(model, chain.from_iterable(pairs))
-    tokens: list[list[int]] = model.tokenizer(ask_whether(pairs), verbose=False)["input_ids"]
-    longest = max(range(len(pairs)), key=lambda row: len(tokens[row]))
-    about = f"The pair that begins {' '.join(pairs[longest])[:40]!r}"
-    require_fits(model, len(tokens[longest]), about)
-    return tokens
+def _judge(model: Loaded, pairs: Sequence[tuple[str, str]]) -> tuple[Scorer, Rows]:
+    questions, (yes, no) = (
+        pair_tokens(model, pairs, ask_whether(pairs))["input_ids"],
+        _answers(model),
+    )
 
+    def score(network: Any, rows: NDArray[Any]) -> Tensor:
+        tokens = padded([questions[row] for row in rows], network.device)
+        if network.config.is_encoder_decoder:
+            start = torch.zeros_like(tokens[:, :1])
+            last = network(**with_mask(tokens), labels=start, use_cache=False).logits[:, 0]
+        else:
+            ends = torch.arange(len(tokens), device=tokens.device), (tokens >= 0).sum(1) - 1
+            last = network(**with_mask(tokens), use_cache=False).logits[ends]
+        difference: Tensor = last[:, yes].float() - last[:, no].float()
+        return difference
 
-def _judge(network: Any, tokens: Tensor, answers: tuple[int, int]) -> Tensor:
-    present = tokens >= 0
-    inputs = {"input_ids": tokens.clamp(min=0), "attention_mask": present.long()}
-    if network.config.is_encoder_decoder:
-        logits = network(**inputs, labels=torch.zeros_like(tokens[:, :1]), use_cache=False).logits
-        last = logits[:, 0]
-    else:
-        rows = torch.arange(len(tokens), device=tokens.device)
-        last = network(**inputs, use_cache=False).logits[rows, present.sum(1) - 1]
-    difference: Tensor = last[:, answers[0]].float() - last[:, answers[1]].float()
-    return difference
+    return score, questions
 
 
 def writer_scores(model: Loaded, pairs: Sequence[tuple[str, str]]) -> NDArray[np.float64]:
     """The writer's score for each `(cause, effect)`."""
-    tokens, answers = _question_tokens(model, pairs), _answers(model)
-    scores, place = np.empty(len(pairs)), model.network.device
-    with evaluating(model.network):
-        for rows in scoring_batches(tokens, place):
-            scores[rows] = _judge(model.network, padded(tokens, rows, -1, place), answers).cpu()
-    return scores
+    return score_rows(model.network, *_judge(model, pairs))
 
 # %% ../../nbs/generation/joint_tuning.ipynb #76cc04d7
 class Task(NamedTuple):
@@ -97,17 +95,8 @@ def choosing_task(
     model: Loaded, pairs: Sequence[tuple[str, str]], labels: NDArray[Any], recipe: Recipe
 ) -> Task:
     """`pairs` holds each question's candidates in turn."""
-    prompts, answers, place = ask_whether(pairs), _answers(model), model.network.device
-    tokens = _question_tokens(model, pairs)
-    places = np.arange(len(pairs)).reshape(len(labels), -1)
-    queue = like_lengths(np.array([len(row) for row in tokens])[places].max(1), recipe)
-
-    def loss(network: Any) -> Tensor:
-        rows = next(queue)
-        scores = _judge(network, padded(tokens, places[rows].ravel(), -1, place), answers)
-        return choice_loss(scores.view(len(rows), -1), torch.tensor(labels[rows], device=place))
-
-    return Task(loss, len(labels), [loss, _judge, choice_loss, prompts, labels])
+    loss = question_loss(*_judge(model, pairs), labels, recipe)
+    return Task(loss, len(labels), [_judge, _answers, ask_whether(pairs), labels])
 
 
 def explaining_task(
@@ -115,12 +104,11 @@ def explaining_task(
 ) -> Task:
     """The loss is the mean over the facts' tokens."""
     require_readable(model, chain(facts, *pairs))
-    longest = max(facts, key=len)
+    longest, prompts = max(facts, key=len), ask_why(pairs)
     tokens = model.tokenizer(longest, verbose=False)["input_ids"]
     require_fits(model, len(tokens), f"The explanation that begins {longest[:40]!r}")
-    prompts, rng = ask_why(pairs), np.random.default_rng(recipe.seed)
     batches = pair_batches(model, prompts, facts, recipe.batch_size, recipe.seed)
-    queue = (batches[i] for _ in count() for i in rng.permutation(len(batches)))
+    queue = shuffled(batches, recipe.seed)
 
     def loss(network: Any) -> Any:
         return network(**next(queue), use_cache=False).loss
@@ -134,18 +122,12 @@ def tune_tasks(
     """New weights that lower the weighted sum of the losses. The larger task sets the length."""
 
     def learn() -> dict[str, Any]:
-        network = deepcopy(model.network).float().requires_grad_(recipe.layers is None)
-        two_sided = network.config.is_encoder_decoder
-        for stack in [network.get_encoder(), network.get_decoder()] if two_sided else [network]:
-            unfreeze_top(stack, recipe.layers)
-        place = network.device
-
         def step(network: Any) -> Any:
-            with mixed_precision(place):
+            with mixed_precision(network.device):
                 return sum(weight * task.loss(network) for weight, task in tasks)
 
-        steps = recipe.steps(max(task.examples for _, task in tasks))
-        return take_steps(network, step, steps, recipe)
+        network = learning_copy(model, recipe.layers, encoder=True)
+        return take_steps(network, step, max(task.examples for _, task in tasks), recipe)
 
     data = [part for weight, task in tasks for part in (weight, *task.key)]
     return cached("explainer", learn, learn, *training_code(), recipe, fingerprint(model), *data)

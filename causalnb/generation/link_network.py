@@ -7,10 +7,9 @@ __all__ = ['load_reader', 'blank_reader', 'LinkNetwork', 'link_scores', 'tune_li
 
 # %% ../../nbs/generation/link_network.ipynb #80376d0d
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,20 +19,18 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..core.cache import cached
-from ..core.devices import Device, evaluating, mixed_precision, resolve_device, seeded
+from ..core.devices import Device, mixed_precision, resolve_device, seeded
 from ..core.errors import InputError
-from ..core.models import Loaded, ModelSource, fingerprint, load_model, require_fits
+from ..core.models import Loaded, ModelSource, fingerprint, load_model
 from .pair_tuning import blank_writer
 from causalnb.generation.short_training import (
     Recipe,
-    like_lengths,
-    padded,
-    require_readable,
-    scoring_batches,
+    question_loss,
     take_steps,
     training_code,
     unfreeze_top,
 )
+from .token_batches import Rows, Scorer, padded, pair_tokens, score_rows
 
 # %% ../../nbs/generation/link_network.ipynb #d7359ce8
 def _verdicts(config: Any) -> Tensor | None:
@@ -121,29 +118,25 @@ class LinkNetwork(nn.Module):
         return features @ self.head
 
 # %% ../../nbs/generation/link_network.ipynb #3bc040a9
-def _tokenise(model: Loaded, pairs: Sequence[tuple[str, str]]) -> Any:
-    require_readable(model, chain.from_iterable(pairs))
-    tokens = model.tokenizer(*map(list, zip(*pairs, strict=True)), verbose=False)
-    longest = max(range(len(pairs)), key=lambda row: len(tokens["input_ids"][row]))
-    about = f"The pair that begins {' '.join(pairs[longest]).strip()[:40]!r}"
-    require_fits(model, len(tokens["input_ids"][longest]), about)
-    return dict(tokens)  # the tokenizer's own object differs each time, and would hide a checkpoint
+def _reading(model: Loaded, pairs: Sequence[tuple[str, str]]) -> tuple[Scorer, Rows]:
+    tokens = pair_tokens(model, pairs, *zip(*pairs, strict=True))
+    fills = {"input_ids": model.tokenizer.pad_token_id}
 
+    def score(network: Any, rows: NDArray[Any]) -> Any:
+        batch = {
+            key: padded([values[row] for row in rows], network.head.device, fill=fills.get(key, 0))
+            for key, values in tokens.items()
+        }
+        return network(**batch)
 
-def _batch(model: Loaded, tokens: Any, rows: NDArray[Any]) -> dict[str, Tensor]:
-    fills, place = {"input_ids": model.tokenizer.pad_token_id}, model.network.device
-    return {key: padded(values, rows, fills.get(key, 0), place) for key, values in tokens.items()}
+    return score, tokens["input_ids"]
 
 
 def link_scores(
     network: LinkNetwork, model: Loaded, pairs: Sequence[tuple[str, str]]
 ) -> NDArray[np.float64]:
     """The score of each `(cause, effect)`."""
-    tokens, scores = _tokenise(model, pairs), np.empty(len(pairs))
-    with evaluating(network):
-        for rows in scoring_batches(tokens["input_ids"], network.head.device):
-            scores[rows] = network(**_batch(model, tokens, rows)).cpu().numpy()
-    return scores
+    return score_rows(network, *_reading(model, pairs))
 
 # %% ../../nbs/generation/link_network.ipynb #cbbc9548
 def tune_links(
@@ -151,25 +144,16 @@ def tune_links(
     start: Mapping[str, Any],
     pairs: Sequence[tuple[str, str]],
     labels: NDArray[Any],
-    loss: Callable[[Tensor, Tensor], Tensor],
     recipe: Recipe,
 ) -> dict[str, Any]:
     """Train on from the weights in `start`. `pairs` holds each question's candidates in turn."""
 
     def learn() -> dict[str, Any]:
-        network, tokens = LinkNetwork(model, start).requires_grad_(True), _tokenise(model, pairs)
+        loss = question_loss(*_reading(model, pairs), labels, recipe)
+        network = LinkNetwork(model, start).requires_grad_(True)
         unfreeze_top(network.body.base_model, recipe.layers)
-        places = np.arange(len(pairs)).reshape(len(labels), -1)
-        lengths = np.array([len(ids) for ids in tokens["input_ids"]])[places].max(1)
-        queue = like_lengths(lengths, recipe)
+        return take_steps(network, loss, len(labels), recipe)
 
-        def step(network: Any) -> Tensor:
-            rows = next(queue)
-            scores = network(**_batch(model, tokens, places[rows].ravel())).view(len(rows), -1)
-            return loss(scores, torch.tensor(labels[rows], device=scores.device))
-
-        return take_steps(network, step, recipe.steps(len(labels)), recipe)
-
-    code = learn, loss, LinkNetwork.__init__, LinkNetwork.forward, *training_code()
+    code = learn, _reading, LinkNetwork.__init__, LinkNetwork.forward, *training_code()
     data = pairs, labels, fingerprint(model), *start, *start.values()
     return {**start, **cached("links", learn, *code, recipe, *data)}

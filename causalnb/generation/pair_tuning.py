@@ -6,7 +6,6 @@
 __all__ = ['blank_writer', 'pair_batches', 'tune_weights', 'with_weights']
 
 # %% ../../nbs/generation/pair_tuning.ipynb #fcb3deb9
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -15,16 +14,24 @@ import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor
 
 from ..core.cache import cached
-from ..core.devices import Device, in_mode, mixed_precision, resolve_device, seeded
-from ..core.errors import InputError, require_count
+from ..core.devices import Device, mixed_precision, resolve_device, seeded
+from ..core.errors import InputError
 from ..core.models import Loaded, fingerprint
 from ..core.processes import divisible
-from ..core.training import count_labels, train
-from ..language.decoding import end_tokens, prompt_tokens
+from ..core.training import count_labels
+from ..foundations.gumbel import UNOBSERVED
+from causalnb.generation.short_training import (
+    Recipe,
+    learning_copy,
+    shuffled,
+    take_steps,
+    training_code,
+)
+from .token_batches import padded, target_rows, with_mask
+from ..language.decoding import prompt_tokens
 
 # %% ../../nbs/generation/pair_tuning.ipynb #2e663e41
 def blank_writer(
@@ -55,92 +62,58 @@ def pair_batches(
     model: Loaded, prompts: Sequence[str], targets: Sequence[str], size: int, seed: int = 0
 ) -> list[dict[str, Tensor]]:
     """The network's inputs and labels, in batches on its device."""
-    two_sided, end = model.network.config.is_encoder_decoder, end_tokens(model)[:1]
-    spaced = [target if two_sided else f" {target}" for target in targets]
-    after = [row + end for row in model.tokenizer(spaced, add_special_tokens=False)["input_ids"]]
-    before = prompt_tokens(model, prompts, max(map(len, after)))
-    inputs, labels = before, after
-    if not two_sided:
-        inputs = [b + a for b, a in zip(before, after, strict=True)]
-        labels = [[-100] * len(b) + a for b, a in zip(before, after, strict=True)]
-
-    def padded(rows: list[list[int]], chosen: Iterable[int]) -> Tensor:
-        tensors = [torch.tensor(rows[row]) for row in chosen]
-        return pad_sequence(tensors, True, -100).to(model.network.device)
-
+    labels, place = target_rows(model, targets), model.network.device
+    inputs = prompt_tokens(model, prompts, max(map(len, labels)))
+    if not model.network.config.is_encoder_decoder:
+        pairs = list(zip(inputs, labels, strict=True))
+        inputs = [prompt + target for prompt, target in pairs]
+        labels = [[UNOBSERVED] * len(prompt) + target for prompt, target in pairs]
     lengths = np.array([len(row) for row in labels])
     order = np.argsort(lengths + np.random.default_rng(seed).uniform(0, 4, len(labels)))
-    batches = []
-    for chosen in np.array_split(order, -(-len(order) // size)):
-        tokens = padded(inputs, chosen)
-        batch = {"input_ids": tokens.clamp(min=0), "attention_mask": (tokens >= 0).long()}
-        batches.append(batch | {"labels": padded(labels, chosen)})
-    return batches
+    return [
+        with_mask(padded([inputs[row] for row in rows], place))
+        | {"labels": padded([labels[row] for row in rows], place)}
+        for rows in np.array_split(order, -(-len(order) // size))
+    ]
+
+
+def _token_loss(network: Any, tokens: Tensor, mask: Tensor, labels: Tensor) -> Any:
+    with mixed_precision(tokens.device):
+        return network(tokens, attention_mask=mask, labels=labels, use_cache=False).loss
 
 # %% ../../nbs/generation/pair_tuning.ipynb #857f3712
-def _trainable(network: Any, layers: int | None, encoder: bool) -> dict[str, Tensor]:
-    network.requires_grad_(layers is None)
-    if layers is not None:
-        require_count("layers", layers)
-        stacks = [network]
-        if network.config.is_encoder_decoder:
-            stacks = [network.get_decoder(), *[network.get_encoder()] * encoder]
-        for stack in stacks:
-            blocks = next(part for part in stack.modules() if isinstance(part, nn.ModuleList))
-            blocks[-layers:].requires_grad_(True)
-    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
-
-
 def tune_weights(
     model: Loaded,
     prompts: Sequence[str],
     targets: Sequence[str],
+    recipe: Recipe,
     *,
-    layers: int | None = 2,
-    epochs: int = 1,
-    learning_rate: float = 5e-4,
-    batch_size: int = 16,
-    seed: int = 0,
     encoder: bool = False,
     dropout: bool = True,
-    pair_batches: Callable[..., list[dict[str, Tensor]]] = pair_batches,
+    batching: Callable[..., list[dict[str, Tensor]]] = pair_batches,
 ) -> dict[str, Any]:
-    """New weights for the top `layers` of the model's decoder, or for all of the model if None.
+    """New weights for the top layers of the model's decoder, or for all of the model.
 
     With `encoder`, as many of an encoder's layers learn too. Without `dropout`, a step on a CPU
-    takes about half as long. `pair_batches` forms the batches, by default from pairs of like length.
+    takes about half as long. `batching` forms the batches, by default from pairs of like length.
     """
-    require_count("epochs", epochs)
-    require_count("batch_size", batch_size)
     if not 0 < len(prompts) == len(targets):
         raise InputError(f"There are {len(prompts)} prompts and {len(targets)} targets.")
-    if not learning_rate > 0:
-        raise InputError(f"learning_rate must be positive, not {learning_rate}.")
 
     def learn() -> dict[str, Any]:
-        batches, rng = (
-            pair_batches(model, prompts, targets, batch_size, seed),
-            np.random.default_rng(seed),
+        batches = batching(model, prompts, targets, recipe.batch_size, recipe.seed)
+        queue, network = (
+            shuffled(batches, recipe.seed),
+            learning_copy(model, recipe.layers, encoder),
         )
-        network = deepcopy(model.network).float()
-        weights = _trainable(network, layers, encoder)
-        queue = (batches[i] for _ in range(epochs) for i in rng.permutation(len(batches)))
 
-        def token_loss(network: Any, tokens: Tensor, mask: Tensor, labels: Tensor) -> Any:
-            with mixed_precision(tokens.device), in_mode(network, training=dropout):
-                return network(tokens, attention_mask=mask, labels=labels, use_cache=False).loss
+        def loss(network: Any) -> Tensor:
+            return divisible(_token_loss, count_labels)(network, *next(queue).values())
 
-        def loss(network: Any, _: Tensor) -> Tensor:
-            return divisible(token_loss, count_labels)(network, *next(queue).values())
+        return take_steps(network, loss, len(prompts), recipe, dropout=dropout, draws=queue)
 
-        optimizer = torch.optim.AdamW(weights.values(), learning_rate, fused=True)
-        steps = [torch.arange(len(batches))]
-        options: Any = {"batch_size": 1, "draws": queue, "device": network.device, "seed": seed}
-        train(network, optimizer, steps, loss, epochs=epochs, **options)
-        return {name: weight.detach().cpu().numpy() for name, weight in weights.items()}
-
-    code = learn, pair_batches, _trainable, sys.modules[train.__module__]
-    settings = layers, encoder, dropout, epochs, learning_rate, batch_size, seed, fingerprint(model)
+    code = learn, batching, pair_batches, _token_loss, *training_code()
+    settings = recipe, encoder, dropout, fingerprint(model)
     return cached("writer", learn, *code, *settings, list(prompts), list(targets))
 
 

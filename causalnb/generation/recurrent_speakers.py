@@ -80,7 +80,12 @@ class RecurrentSpeaker(transformers.PreTrainedModel, transformers.GenerationMixi
         if cache is not None and cache.get_seq_length():
             kept = cache.self_attention_cache.layers[0]
             state = tuple(part[None, :, 0, -1].contiguous() for part in (kept.keys, kept.values))
-        states, state = self.writer(inputs, state)
+        if state is not None and inputs.shape[1] == 1:  # far quicker to set up than a whole layer
+            before = [part[0] for part in state]
+            after = torch.lstm_cell(inputs[:, 0], before, *self.writer.parameters())
+            states, state = after[0][:, None], tuple(part[None] for part in after)
+        else:
+            states, state = self.writer(inputs, state)
         if cache is not None:
             hidden, cell = (part[0, :, None, None].expand_as(states[:, None]) for part in state)
             cache.self_attention_cache.update(hidden, cell, 0)

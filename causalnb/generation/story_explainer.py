@@ -30,6 +30,7 @@ from causalnb.generation.rule_tables import (
     read_story,
 )
 from .rules import DIMENSIONS, ESCAPED, parse_rule
+from .short_training import Recipe
 from .story_explanations import rule_prompt, rule_target
 from .story_graphs import SIMILARITY_MODEL, THRESHOLD, StoryGraph, story_graph
 from ..language.constraints import spell
@@ -129,10 +130,9 @@ class StoryExplainer(BaseEstimator):  # type: ignore[misc]
         prompts, targets = training_pairs(table)
         base, questions = load_writer(self.model, self.device), read_questions(table)
         _require_legible(base, questions)
-        names = "layers", "epochs", "learning_rate", "batch_size", "dropout", "seed"
-        recipe = {name: getattr(self, name) for name in names}
-        recipe["pair_batches"] = mixed_batches if ESCAPED in targets else pair_batches
-        weights = tune_weights(base, prompts, targets, encoder=True, **recipe)
+        batching = mixed_batches if ESCAPED in targets else pair_batches
+        options: Any = {"encoder": True, "dropout": self.dropout, "batching": batching}
+        weights = tune_weights(base, prompts, targets, Recipe.of(self), **options)
         return self._assemble(base, weights, sorted({each.dimension for each in questions}))
 
     def _assemble(self, base: Loaded, weights: dict[str, Any], dimensions: list[int]) -> Self:
