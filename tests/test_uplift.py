@@ -566,3 +566,43 @@ def test_a_model_of_the_opposite_contrast_is_refused():
     model = fitted(table(), treated=False)
     with pytest.raises(InputError, match="the control here"):
         policy_value(table(seed=1), "t", "y", model, confounders=[])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_linear_by_name_is_least_squares_in_any_units(method):
+    data = table(randomised=True)
+    x, t, y = (data[part].to_numpy() for part in (COLUMNS, "t", "y"))
+    for units in (1, [1e9, 1, 1e-3]):
+        model = UpliftLearner(method, "linear").fit(x * units, y, treatment=t, propensity=0.5)
+        line = LinearRegression()
+        expected = by_hand(method, line, line, x, t, y, model.folds_, x, 0.5)
+        assert model.predict(x * units) == pytest.approx(expected)
+
+
+def test_linear_by_name_removes_confounding_and_sees_a_curved_gap():
+    data, new, model = table(2000), table(seed=1), UpliftLearner(learner="linear")
+    model.fit(data[COLUMNS], data["y"], treatment=data["t"])
+    assert np.abs(model.predict(new) - new["effect"]).mean() < 0.2
+    with pytest.raises(OverlapError):
+        model.fit(data[COLUMNS], data["y"], treatment=data["a"].abs() > 0.7)
+    with pytest.raises(InputError, match="40 terms"):
+        model.fit(np.tile(data[["a"]][:100], 40), data["y"][:100], treatment=data["t"][:100])
+
+
+@pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, lambda x: x[:, ::2]])
+def test_a_long_table_is_summed_in_blocks_however_it_is_stored(layout):
+    data = table(30_000)
+    x = layout(data[["a", "c", "b"]].to_numpy())
+    t, y, base = data["t"].to_numpy(), data["y"].to_numpy() + 1e6, Ridge(100)
+    model = UpliftLearner("r", base, propensity_learner=LogisticRegression(), folds=2)
+    assert model.fit(x, y, treatment=t).predict(x[:9]) == pytest.approx(
+        by_hand("r", base, base, x, t, y, model.folds_, x[:9])
+    )
+
+
+def test_a_code_that_one_arm_lacks_is_found_among_many_numbers():
+    random = np.random.default_rng(0)
+    x = np.c_[random.normal(size=(2000, 8)), random.integers(10, size=2000)]
+    t = (random.random(2000) < 0.5) & (x[:, 8] != 4)
+    with pytest.raises(OverlapError, match="a 8 that no treated row has"):
+        UpliftLearner("t", "linear").fit(x, x[:, 0], treatment=t)

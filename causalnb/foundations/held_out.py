@@ -207,7 +207,8 @@ def score_rows(held: HeldOut, rules: dict[str, Array], needing: Array) -> Scored
         for each in [chances, *checks]:
             require_overlap(study, columns, each, needing)
     arm = pd.Categorical.from_codes(study.treated.astype(int), ["control", "treated"])
-    table = pd.DataFrame({"arm": arm, "chance": chances[1]}, columns.index)[study.treatment < 2]
+    table = pd.DataFrame({"arm": arm, "chance": chances[1]}, columns.index, copy=False)
+    table = table if study.treatment.max() < 2 else table[study.treatment < 2]
     used = needing & (study.treatment < 2)
     within_pair = (chances[1] / (chances[0] + chances[1]))[used]
     compared = Adjusted(
@@ -238,7 +239,8 @@ def _finding(rows: Adjusted, name: str) -> Finding:
 
 
 def _findings(rows: Adjusted) -> dict[str, Callable[[], Finding]]:
-    names = ["overlap", "balance"] if (rows.confounders.nunique() > 1).any() else []
+    columns = (np.asarray(column) for _, column in rows.confounders.items())
+    names = ["overlap", "balance"] if any((each != each[:1]).any() for each in columns) else []
     return {name: partial(_finding, rows, name) for name in names}
 
 

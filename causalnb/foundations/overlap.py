@@ -7,6 +7,7 @@ __all__ = ['least_chance', 'refuse', 'check_overlap', 'check_dose_overlap']
 
 # %% ../../nbs/foundations/overlap.ipynb #6301dab8
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ import pandas as pd
 from ..core.errors import OverlapError, listing
 from .designs import cells, is_discrete
 from .linear import Learner
-from .study import Array, Study
+from .study import FEW_VALUES, Array, Study
 
 # %% ../../nbs/foundations/overlap.ipynb #8a27e2d4
 def least_chance(arm: Array) -> float:
@@ -36,6 +37,16 @@ def refuse(features: pd.DataFrame, stranded: Array, lacking: str, mend: str) -> 
     )
 
 # %% ../../nbs/foundations/overlap.ipynb #beee9671
+def _discrete_columns(features: pd.DataFrame) -> dict[str, Any]:
+    if features.shape[1] > 4 and all(kind.kind in "biuf" for kind in set(features.dtypes)):
+        # The first rows show at once that most columns of a wide table are continuous.
+        head = np.sort(features.iloc[: 3 * FEW_VALUES].to_numpy(float), 0)
+        if not (few := (head[1:] > head[:-1]).sum(0) < FEW_VALUES).any():
+            return {}
+        features = features.loc[:, few]
+    return {repr(key): column for key, column in features.items() if is_discrete(column)}
+
+
 def check_overlap(
     study: Study,
     features: pd.DataFrame,
@@ -61,7 +72,7 @@ def check_overlap(
     stranded = chances < edge
     if (stranded * chances).mean() * (study.cluster.max() + 1) < 5:  # members expected out there
         stranded = chances < 0.75 * edge
-    labels = {repr(key): column for key, column in features.items() if is_discrete(column)}
+    labels = _discrete_columns(features)
     if len(labels) > 1 and (cell := cells(features)) is not None and cell.max() < study.units / 10:
         labels[f"combination of {listing(features.columns)}"] = cell
     for label, column in labels.items():

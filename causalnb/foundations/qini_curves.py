@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # %% ../../nbs/foundations/qini_curves.ipynb #732bb9af
 def _coefficient_influence(scores: Array, ranking: Array) -> Array:
     start, end = queue_places(ranking)
-    ahead = (qini_curve(scores, ranking, start) + qini_curve(scores, ranking, end)) / 2
+    ahead = qini_curve(scores, ranking, [start, end]).mean(0)
     return np.asarray(scores * (1 - start - end) / 2 + ahead)
 
 
@@ -39,21 +39,12 @@ def _curve(study: Study, scores: Array, ranking: Array, shares: Array, seed: int
     tie = np.searchsorted(cuts, shares).clip(1, len(cuts) - 1)
     wide = cuts[tie] - cuts[tie - 1] > 0.05
     lows, highs = np.where(wide, cuts[tie - 1], lows), np.where(wide, cuts[tie], highs)
-    gains, before, after = (qini_curve(scores, ranking, at) for at in (shares, lows, highs))
-    covariance = (
-        np.cov(
-            [
-                np.bincount(
-                    study.cluster,
-                    (own := ((share - start) / (end - start)).clip(0, 1) * (scores - slope))
-                    - own.mean(),
-                )
-                for share, slope in zip(shares, (after - before) / (highs - lows), strict=True)
-            ]
-        )
-        * (study.cluster.max() + 1)
-        / len(scores) ** 2
-    )
+    gains, before, after = qini_curve(scores, ranking, [shares, lows, highs])
+    totals = []
+    for share, slope in zip(shares, (after - before) / (highs - lows), strict=True):
+        own = ((share - start) / (end - start)).clip(0, 1) * (scores - slope)
+        totals.append(np.bincount(study.cluster, own - own.mean()))
+    covariance = np.cov(totals) * (study.cluster.max() + 1) / len(scores) ** 2
     errors = np.sqrt(covariance.diagonal())
     draws = np.random.default_rng(seed).multivariate_normal(
         0 * errors, covariance, 4000, method="eigh", check_valid="ignore"

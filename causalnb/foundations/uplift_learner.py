@@ -6,41 +6,20 @@
 __all__ = ['UpliftLearner']
 
 # %% ../../nbs/foundations/uplift_learner.ipynb #1d17f25c
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 import pandas as pd
-from pandas.api import types
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from ..core.errors import InputError, listing, require_count, require_known
+from ..core.errors import InputError, listing
 from . import uplift
-from causalnb.foundations.base_learners import (
-    Constant,
-    borrowing,
-    default_classifier,
-    default_regressor,
-    fit,
-    out_of_fold,
-    seeded,
-)
-from .cross_fitting import CrossFitted
-from .linear import chance
-from .overlap import least_chance
-from .study import FEW_VALUES, Array, Study, covariates, make_study
-from .uplift_features import Encoder, Features, along, as_table
-from .uplift_overlap import RoughPropensity, require_overlap, stated_chances
-from causalnb.foundations.uplift_pipelines import (
-    for_columns,
-    keeping_treatment,
-    reads_tables,
-    weight_argument,
-)
+from .base_learners import default_regressor
+from .study import Array, Study
+from .uplift_features import Features, as_table
+from .uplift_job import Job, named_learners
+from .uplift_rows import fingerprints
 
 # %% ../../nbs/foundations/uplift_learner.ipynb #d7eee500
 class UpliftLearner(BaseEstimator):  # type: ignore[misc]
@@ -54,13 +33,14 @@ class UpliftLearner(BaseEstimator):  # type: ignore[misc]
     method
         "s", "t", "x", "r" or "dr".
     learner
-        The model of the outcome: "auto", a scikit-learn regressor, or for an outcome of 0 and 1
-        a classifier. A pipeline that prepares columns gets them as they are.
+        The model of the outcome: "auto", "linear", a scikit-learn regressor, or for an outcome of 0
+        and 1 a classifier. A pipeline that prepares columns gets them as they are.
     effect_learner
         The regressor for the last stage of "x", "r" and "dr". By default `learner`, unless that
         is a classifier.
     propensity_learner
-        A classifier for the treatment in "x", "r" and "dr".
+        A classifier for the treatment in "x", "r" and "dr", or "linear" for logistic regression,
+        which "r" and "dr" use by default if `learner` is "linear".
     treated, control
         The two arms to contrast; understood for 0/1, true/false and yes/no. Rows of other arms
         are not used.
@@ -108,7 +88,7 @@ class UpliftLearner(BaseEstimator):  # type: ignore[misc]
         For an experiment, `propensity` is the chance of the treated arm among the two compared
         arms: a number, or one for each row.
         """
-        job = _Job(self, X, y, treatment, propensity)
+        job = Job(self, X, y, treatment, propensity)
         self.model_ = job.run()
         self.contrast_: Any = job.study.contrast
         self.folds_ = job.sample.folds
@@ -119,7 +99,7 @@ class UpliftLearner(BaseEstimator):  # type: ignore[misc]
         )
         some = job.table.index[:: -(-len(job.table) // 200)]
         self._witnesses = (
-            _fingerprints(job.table, job.study, some)
+            fingerprints(job.table, job.study, some)
             if isinstance(X, pd.DataFrame | pd.Series)
             else {}
         )
@@ -139,19 +119,19 @@ class UpliftLearner(BaseEstimator):  # type: ignore[misc]
         """
         table = self._columns(X)
         judge = UpliftLearner(
-            learner=default_regressor(_named(self, table.shape[1])[0]),
+            learner=default_regressor(named_learners(self, table.shape[1])[0]),
             treated=self.contrast_[0],
             control=self.contrast_[1],
             extrapolate=self.extrapolate,
             seed=self.seed,
         )
-        job = _Job(judge, table if isinstance(X, pd.DataFrame) else X, y, treatment, propensity)
+        job = Job(judge, table if isinstance(X, pd.DataFrame) else X, y, treatment, propensity)
         scores = uplift.dr_scores(job.outcome_learner, job.sample, job.chances())
         return float(scores.var() - np.mean((scores - self.predict(job.table)) ** 2))
 
     def was_fitted_on(self, data: pd.DataFrame, study: Study) -> bool:
         """Whether a `study` of `data` holds training rows, judged by a sample of their labels and values."""
-        shared = _fingerprints(self._columns(data), study, list(self._witnesses))
+        shared = fingerprints(self._columns(data), study, list(self._witnesses))
         return len(shared) >= 20 and shared.items() <= self._witnesses.items()
 
     def _columns(self, X: Any) -> pd.DataFrame:
@@ -170,207 +150,3 @@ class UpliftLearner(BaseEstimator):  # type: ignore[misc]
                 f"The model was fitted on {self.n_features_in_} columns, and these features have {table.shape[1]}. Give the same ones."
             )
         return table.set_axis(self.columns_, axis=1)
-
-
-def _fingerprints(table: pd.DataFrame, study: Study, labels: Any) -> dict[Any, int]:
-    """A checksum of the first compared row that has each of the `labels`."""
-    rows = np.flatnonzero(table.index.isin(labels) & (study.treatment < 2))
-    rows = rows[~table.index[rows].duplicated()]
-    values = np.column_stack(
-        [table.iloc[rows].to_numpy(object), study.treated[rows], study.outcome[rows]]
-    )
-    return {
-        label: crc32(repr(row).encode())
-        for label, row in zip(table.index[rows], values.tolist(), strict=True)
-    }
-
-# %% ../../nbs/foundations/uplift_learner.ipynb #5c8ba49d
-def _named(model: UpliftLearner, columns: int) -> list[Any]:
-    """The user's outcome, effect and propensity learners, with None for a default."""
-    named: list[Any] = []
-    for name in ("learner", "effect_learner", "propensity_learner"):
-        given = getattr(model, name)
-        if given is None or (isinstance(given, str) and given == "auto"):
-            named.append(None)
-            continue
-        if (
-            isinstance(given, type)
-            or not hasattr(given, "get_params")
-            or not hasattr(given, "predict")
-        ):
-            raise InputError(
-                f"{name} must be 'auto' or a scikit-learn estimator, such as Ridge(); not {given!r}."
-            )
-        if name == "effect_learner" and is_classifier(given):
-            raise InputError(
-                "effect_learner must be a regressor: an effect is a number, not a class."
-            )
-        if (name == "propensity_learner" or is_classifier(given)) and not hasattr(
-            given, "predict_proba"
-        ):
-            raise InputError(
-                f"{name} must give chances, and {type(given).__name__} has no predict_proba."
-            )
-        named.append(for_columns(given, columns))
-    return named
-
-
-def _pair(
-    model: UpliftLearner, X: Any, y: Any, treatment: Any, propensity: Any
-) -> tuple[pd.DataFrame, Study, Array | None]:
-    """The rows of the two compared arms, their study, and their stated chances."""
-    table = as_table(X)
-    given = X, y, treatment, propensity
-    labelled = next((each for each in given if isinstance(each, pd.DataFrame | pd.Series)), X)
-    if labelled is not X and len(labelled) == len(table):  # beside an array, Series must agree too
-        table = table.set_axis(labelled.index)
-    column = partial(along, table)
-    columns = {"treatment": column(treatment, "treatment").array, "y": column(y, "y").array}
-    study = make_study(
-        pd.DataFrame(columns, table.index),
-        "treatment",
-        "y",
-        treated=model.treated,
-        control=model.control,
-    )
-    if study.continuous:
-        raise InputError(
-            f"The treatment has over {FEW_VALUES} distinct numbers, and uplift compares two arms. Make it labels, with astype(str) or pd.cut."
-        )
-    if propensity is not None and not types.is_number(propensity):
-        propensity = column(propensity, "propensity")
-    if not (pair := study.treatment < 2).all():
-        table, empty = table[pair], study.confounders[pair]
-        study = Study(
-            study.treatment[pair],
-            study.outcome[pair],
-            empty,
-            empty,
-            np.arange(len(table)),
-            study.contrast,
-            False,
-            False,
-        )
-        propensity = propensity[pair] if isinstance(propensity, pd.Series) else propensity
-    return table, study, None if propensity is None else stated_chances(study, propensity)
-
-
-def _deal(treated: Array, folds: int, seed: int) -> Array:
-    """Random folds, each with its share of both arms."""
-    random, dealt = np.random.default_rng(seed), np.empty(len(treated), int)
-    for arm in (treated, ~treated):
-        if arm.sum() < folds:
-            raise InputError(
-                f"An arm has {arm.sum()} rows, too few for {folds} folds. Use fewer folds."
-            )
-        dealt[arm] = random.permutation(arm.sum()) % folds
-    return dealt
-
-# %% ../../nbs/foundations/uplift_learner.ipynb #e083af7b
-class _Job:
-    """One call of `fit`: its checked rows and learners."""
-
-    def __init__(
-        self, model: UpliftLearner, X: Any, y: Any, treatment: Any, propensity: Any
-    ) -> None:
-        self.method, self.seed, self.extrapolate = (
-            str(model.method).lower(),
-            model.seed,
-            model.extrapolate,
-        )
-        require_known("method", self.method, ["s", "t", "x", "r", "dr"])
-        require_count("folds", model.folds, least=2)
-        require_count("seed", model.seed, least=0)
-        self.table, self.study, self.stated = _pair(model, X, y, treatment, propensity)
-        learners = self._learners(*_named(model, self.table.shape[1]))
-        readers = [reads_tables(learner) for learner in learners if learner is not None]
-        self.encoder = None if all(readers) else Encoder(as_table(X))  # knows every arm's labels
-        features = Features(
-            self.table if any(readers) else None, self.encoder(self.table) if self.encoder else None
-        )
-        treated = self.study.treated
-        folds = (
-            _deal(treated, model.folds, self.seed)
-            if self.method in ("r", "dr")
-            else np.zeros(len(treated), int)
-        )
-        self.sample = uplift.Sample(features, treated, self.study.outcome, folds)
-
-    def _learners(self, outcome: Any, effect: Any, propensity: Any) -> list[Any]:
-        classifying = outcome is not None and is_classifier(outcome)
-        if classifying and not np.isin(self.study.outcome, [0, 1]).all():
-            raise InputError(
-                "A classifier cannot predict a numeric outcome. Give learner= a regressor."
-            )
-        outcome = default_regressor() if outcome is None else outcome
-        effect, propensity = borrowing(outcome, effect), borrowing(outcome, propensity)
-        if self.method in ("s", "t"):
-            effect = None
-        elif effect is None:
-            effect = default_regressor(outcome) if classifying else outcome
-        if self.method == "r":
-            weight_argument(effect)
-        if propensity is None and reads_tables(outcome):
-            propensity = default_classifier(outcome)
-        learners = [
-            None if each is None else seeded(each, self.seed)
-            for each in (outcome, effect, propensity)
-        ]
-        self.outcome_learner, self.effect_learner, self.propensity_learner = learners
-        return learners
-
-    def run(self) -> Callable[[Features], Array]:
-        outcome, effect, sample = self.outcome_learner, self.effect_learner, self.sample
-        if self.method == "r":
-            return uplift.r_learner(outcome, effect, sample, self.chances())
-        if self.method == "dr":
-            return uplift.dr_learner(outcome, effect, sample, self.chances())
-        rough = self._screen()
-        if self.method == "s":
-            return uplift.SLearner(keeping_treatment(outcome), sample)
-        if self.method == "t":
-            return uplift.TLearner(outcome, sample)
-        if self.stated is not None and not np.ptp(self.stated):
-            return uplift.XLearner(outcome, effect, sample, Constant(self.stated[0]))
-        if self.propensity_learner is not None:
-            rough = fit(self.propensity_learner, sample.features, sample.treated)
-        return uplift.XLearner(outcome, effect, sample, rough)
-
-    def chances(self) -> Array:
-        """Each row's chance of treatment: as stated, or out of fold. Overlap is checked."""
-        if self.stated is not None:
-            self._screen()
-            return self.stated
-        treated = self.sample.treated
-        if self.propensity_learner is None:
-            columns = covariates(self.table, list(self.table.columns))
-            blend = CrossFitted(columns, replace(self.study, confounders=columns), seed=self.seed)
-            chances = chance(blend.log_odds(treated, self.study.everyone))
-        else:
-            chances = out_of_fold(
-                self.propensity_learner, self.sample.features, treated, self.sample.folds
-            )
-        self._check(chances)
-        return np.asarray(chances.clip(least_chance(treated) / 2, 1 - least_chance(~treated) / 2))
-
-    def _screen(self) -> Any:
-        """Check overlap where no exact propensity is needed, and return the rough one, if any."""
-        features, treated = self.sample.features, self.sample.treated
-        if features.numbers is not None:
-            rough = RoughPropensity(features.numbers, treated, self.seed)
-            self._check(rough(features))
-            return rough
-        if not self.extrapolate:
-            self._check(
-                out_of_fold(
-                    self.propensity_learner, features, treated, _deal(treated, 2, self.seed)
-                )
-            )
-        return None
-
-    def _check(self, chances: Array) -> None:
-        if not self.extrapolate:
-            columns = self.table if self.encoder else self.table.dropna(axis=1)
-            if self.encoder and self.encoder.labels:
-                columns = columns.astype(dict.fromkeys(self.encoder.labels, "category"))
-            require_overlap(self.study, columns, [1 - chances, chances], self.study.everyone)

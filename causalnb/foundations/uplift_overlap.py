@@ -16,8 +16,8 @@ from ..core.errors import InputError
 from .linear import Linear, chance
 from .overlap import check_overlap, refuse
 from .study import Array, Study
-from .uplift_features import Features
-from .uplift_shortcuts import Line, solve_line
+from .uplift_features import Features, take_rows
+from .uplift_shortcuts import centred, products
 
 # %% ../../nbs/foundations/uplift_overlap.ipynb #e2183bbd
 def stated_chances(study: Study, stated: Any) -> Array:
@@ -59,8 +59,8 @@ class RoughPropensity:
         arms = [np.flatnonzero(~treated), np.flatnonzero(treated)]
         drawn = [random.choice(arm, min(len(arm), _ROWS_AN_ARM), replace=False) for arm in arms]
         first, second = (np.concatenate([arm[half::2] for arm in drawn]) for half in (0, 1))
-        self.score = _quadratic_score(numbers[first], treated[first])
-        scores = self._scores(numbers[second])
+        self.score = _quadratic_score(take_rows(numbers, first), treated[first])
+        scores = self._scores(take_rows(numbers, second))
         centre, unit = scores.mean(), scores.std() or 1.0
         # Two rows that are not fitted, at scores of 0 and 1, read off the calibration line.
         design = (np.append(scores, [0, 1]) - centre) / unit
@@ -72,8 +72,9 @@ class RoughPropensity:
         self.intercept, self.slope = line[-2] + thinning, line[-1] - line[-2]
 
     def _scores(self, numbers: Array) -> Array:
-        straight, squared = np.split(self.score, 2)
-        return np.asarray(numbers @ straight + np.einsum("ij,ij,j->i", numbers, numbers, squared))
+        straight, squared = self.score.reshape(2, -1)
+        blocks = (numbers[start : start + 1024] for start in range(0, len(numbers), 1024))
+        return np.concatenate([block @ straight + np.square(block) @ squared for block in blocks])
 
     def __call__(self, features: Features) -> Array:
         return chance(self.intercept + self.slope * self._scores(features.numbers))
@@ -81,10 +82,13 @@ class RoughPropensity:
 
 def _quadratic_score(numbers: Array, treated: Array) -> Array:
     """The weights of the features and of their squares, from a ridge on standardised terms."""
-    centre = numbers.mean(0)
-    terms = np.hstack([numbers - centre, (numbers - centre) ** 2])
-    units = np.where(np.ptp(terms, axis=0) > 0, terms.std(0), np.inf)
-    line = solve_line((terms - terms.mean(0)) / units, treated.astype(float), None, len(units))
-    assert isinstance(line, Line)  # the penalty keeps it well conditioned
-    straight, squared = np.split(line.coef_ / units, 2)
+    centre = np.ones(len(numbers)) @ numbers / len(numbers)
+    terms = np.empty((2, *numbers.T.shape))
+    np.square(np.subtract(numbers.T, centre[:, None], out=terms[0]), out=terms[1])
+    sums = products(terms.reshape(-1, len(numbers)).T, treated)
+    about = centred(sums)[1]
+    varied = about.diagonal() > 1e-12 * sums.diagonal()[1:]
+    units = np.sqrt(np.where(varied, about.diagonal() / len(numbers), np.inf))
+    spread = about[:, :-1] / units / units[:, None] + len(units) * np.eye(len(units))
+    straight, squared = (np.linalg.solve(spread, about[:, -1] / units) / units).reshape(2, -1)
     return np.append(straight - 2 * centre * squared, squared)
