@@ -5,7 +5,9 @@ mark, and mixing marked with unmarked tensors fails where CUDA would. It says no
 kernels, precision, memory or speed.
 """
 
+import sys
 from contextlib import contextmanager
+from traceback import walk_stack
 from unittest.mock import patch
 
 import torch
@@ -19,6 +21,9 @@ _simulation = runpy.run_path({__file__!r})["simulated_cuda"]()
 _simulation.__enter__()
 """
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
+SHAPED_BY_VALUES = {"nonzero", "unique", "masked_select", "argwhere"}
+# The first is not ours, and the second must learn the length of a batch's longest turn.
+MAY_READ = "transformers", "causalnb.generation.recurrent_speakers"
 MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
 # These take their second tensor from the host, and give it back there.
 HOST_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence", "gru", "lstm", "tensor_split"}
@@ -43,6 +48,15 @@ def moved(tensor, wanted):
     if on_device(tensor) == wanted:
         return tensor
     return mark(tensor.clone()) if wanted else tensor.clone()
+
+
+def refuse_in_a_training_step(name):
+    frames = [frame for frame, _ in walk_stack(sys._getframe(2))]
+    in_step = any(frame.f_code.co_qualname == "train.<locals>.loss_at" for frame in frames)
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    caller = next(module for module in modules if not module.startswith("torch"))
+    if in_step and not caller.startswith(MAY_READ):
+        raise RuntimeError(f"{name} copies from cuda to the host in every training step")
 
 
 class Generator(torch.Generator):
@@ -72,7 +86,9 @@ class SimulatedCuda(TorchFunctionMode):
         if name == "_parse_to":  # a module may be sent to wherever a tensor is
             device, *rest = func(*args, **kwargs)
             return CUDA if first else device, *rest
-        self.reads += first and name in READS
+        if first and (name in READS or name in SHAPED_BY_VALUES):
+            self.reads += 1
+            refuse_in_a_training_step(name)
         if name in ("to", "cuda", "cpu", "type_as"):
             return self.move(name, *args, **kwargs)
         if first and name in ("numpy", "__array__") and not kwargs.get("force"):

@@ -36,3 +36,13 @@ def test_longer_training_reads_no_more_from_the_device():
             return device.reads
 
     assert 0 < reads(1) == reads(6)
+
+
+def test_a_loss_that_reads_from_the_device_is_caught():
+    def loss(model, rows):
+        return model(rows).sum() / float(rows.sum())
+
+    with simulated_cuda(), pytest.raises(RuntimeError, match="every training step"):
+        model = nn.Linear(3, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        train(model, optimizer, [torch.ones(4, 3)], loss, epochs=1, device="cuda")

@@ -119,6 +119,9 @@ class Corpus:
         read = sha256(self.ids.numpy().tobytes()).hexdigest()  # changes with the tokenizer
         encoder = fingerprint(self.model), repr(self.model.network.config)
         self.key = [texts, read, encoder, layers, max_tokens, self.device.type, seed]
+        self.ids, self.lengths, self.gaps = (
+            part.to(self.device) for part in (self.ids, self.lengths, self.gaps)
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -132,9 +135,10 @@ class Corpus:
 # %% ../../nbs/text/top_layers.ipynb #1d343e29
 def _inputs(corpus: Corpus, rows: Tensor, masked: bool) -> dict[str, Tensor]:
     lengths = corpus.lengths[rows]
-    present = torch.arange(int(lengths.max())) < lengths[:, None]
-    ids = corpus.ids[int(masked), rows, : present.shape[1]]
-    return {"input_ids": ids.to(corpus.device), "attention_mask": present.long().to(corpus.device)}
+    # A GPU keeps the padding, since the host would have to wait to learn the longest text.
+    width = int(lengths.max()) if lengths.is_cpu else corpus.ids.shape[-1]
+    present = torch.arange(width, device=corpus.device) < lengths[:, None]
+    return {"input_ids": corpus.ids[int(masked), rows, :width], "attention_mask": present.long()}
 
 
 def _record(corpus: Corpus) -> tuple[Tensor, Any]:
@@ -142,14 +146,14 @@ def _record(corpus: Corpus) -> tuple[Tensor, Any]:
     dtype, heard = inference_dtype(corpus.device), []
     network = deepcopy(corpus.model.network).to(corpus.device, dtype)
     _layers(network)[corpus.frozen - 1].register_forward_hook(lambda _, __, out: heard.append(out))
-    states = torch.zeros(*corpus.ids.shape, corpus.width, dtype=dtype)
+    states = torch.zeros(*corpus.ids.shape, corpus.width, dtype=dtype, device=corpus.device)
     with evaluating(network):
         for rows in progress(corpus.lengths.argsort().split(64), "Reading texts"):
             for masked in (False, True):
                 network(**_inputs(corpus, rows, masked))
                 output = heard.pop()
                 batch = output if isinstance(output, Tensor) else output[0]
-                states[int(masked), rows, : batch.shape[1]] = batch.cpu()
+                states[int(masked), rows, : batch.shape[1]] = batch
     return states, None if isinstance(output, Tensor) else [None] * (len(output) - 1)
 
 # %% ../../nbs/text/top_layers.ipynb #98742b3c
@@ -182,14 +186,14 @@ class TopLayers(nn.Module):
 
     def forward(self, rows: Tensor, masked: bool = False) -> tuple[Tensor, Tensor]:
         """Each text's mean state, and its state at the word that is masked: both `[rows, width]`."""
-        corpus, rows = self.corpus, rows.cpu()
+        corpus, rows = self.corpus, rows.to(self.corpus.device)
         inputs = _inputs(corpus, rows, masked)
         present = inputs["attention_mask"][..., None]
         if corpus.stored:
             stored, rest = corpus.stored
-            batch = stored[int(masked), rows, : present.shape[1]].to(corpus.device)
+            batch = stored[int(masked), rows, : present.shape[1]]
             self.replayed[:] = [batch.float() if rest is None else (batch.float(), *rest)]
         with mixed_precision(corpus.device):
             states = self.network(**inputs).last_hidden_state.float()
-        at_gap = states[torch.arange(len(rows)), corpus.gaps[rows]]
+        at_gap = states[torch.arange(len(rows), device=rows.device), corpus.gaps[rows]]
         return (states * present).sum(1) / present.sum(1), at_gap
