@@ -2,15 +2,17 @@
 
 import json
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import yake
+from timing import measure
 
-extractor = yake.KeywordExtractor(n=1, top=25, window_size=2)
-results = []
-for pools in json.loads(Path(sys.argv[1]).read_bytes()):
-    start = time.process_time()
-    words = [word.lower() for pool in pools for word, _ in extractor.extract_keywords(pool)]
-    results.append([words, time.process_time() - start])
-print(json.dumps(results))
+
+def keywords(pools):
+    extractor = yake.KeywordExtractor(n=1, top=25, window_size=2)
+    return [word.lower() for pool in pools for word, _ in extractor.extract_keywords(pool)]
+
+
+inputs = json.loads(Path(sys.argv[1]).read_bytes())
+print(json.dumps([measure(partial(keywords, pools), warm_up=False) for pools in inputs]))

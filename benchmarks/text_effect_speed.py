@@ -1,128 +1,132 @@
-"""text_effect beside CausalBERT (CausalNLP 0.8.1) at 128 tokens, and its cost as the texts grow.
+"""Effects of text
 
-CausalBERT trains for three epochs and then predicts. On a CPU that takes over an hour for 3,000
-texts, so it is timed on one batch of 32, for one epoch and one prediction, after a warm-up; every
-batch is padded to 128 tokens and costs the same. Loading either model is left out. Both get the
-same yes/no outcome. text_effect starts with an empty cache, and reads past 128 tokens.
+Real reviews get a planted effect, confounded by their department. CausalBERT (CausalNLP 0.8.1) is timed on one padded batch of 32 and scaled up, so its error is not measured. Beside `text_effect` it has three epochs and 128 tokens; `w_adjust` and it both get one epoch and 16 tokens. Loading a model is left out, and the cache starts empty. With vectors given, the texts come from the review world, and the plain version is AIPW on five folds of scikit-learn's ridge and logistic regressions. The plain T-boost makes the same seven fits on `CountVectorizer`'s words.
 
-Usage: text_effect_speed.py
+CausalNLP's T-learner reads no text with a network and gives no interval; nearly all of a first call to `text_effect` is the encoder. Both sides of `t_boost` spend most of their time in the same fits. Checking the columns is most of `matrix_adjust`.
 """
 
-import json
-import os
-import sys
-import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+
+import numpy as np
+import pandas as pd
+from peers import run_peer
+from scipy import sparse
+from scipy.special import ndtr
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import KFold, StratifiedKFold, cross_val_predict
+from text_effect_accuracy import draw, odd_reviews
+from timing import Timing, cold, compare, measure, row, same, section
+
+from causalnb import Tuning, matrix_adjust, t_boost, text_effect, w_adjust
+from causalnb.worlds.reviews import review_world
 
 PEER = ["causalnlp==0.8.1", "transformers==4.46.3", "torch==2.13.0", "pandas<3"]
-BATCH, EPOCHS = 32, 3
+TRUTH = ndtr(-1) - ndtr(-2)  # by symmetry, the same in the department and outside it
+COLUMNS = "text", "t", "y"
 
 
-def timed(call: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float, float]:
-    """The result, the processor seconds and the seconds on the clock."""
-    started = time.process_time(), time.perf_counter()
-    result = call(*arguments, **options)
-    return result, time.process_time() - started[0], time.perf_counter() - started[1]
+def beside_causalnlp(table):
+    with TemporaryDirectory() as folder:
+        table[list(COLUMNS)].to_json(path := Path(folder, "reviews.json"))
+        peer = run_peer(PEER, Path(__file__).with_name("text_effect_peer.py"), path)
+    words, long, short = (Timing(*peer[name]) for name in ("words", "long", "short"))
+
+    def show(call, given, part, ours, each):
+        found = ours.result
+        accuracy = f"error {found.value - TRUTH:+.3f}, unadjusted {found.naive - TRUTH:+.3f}"
+        given = f"{len(part):,} reviews{given}"
+        row(call, given, ours, "CausalBERT", each.scaled(len(part)), accuracy)
+
+    def first_calls(part):
+        estimate = partial(text_effect, part, *COLUMNS, extrapolate=True)
+        show("`text_effect`", "", part, first := measure(estimate, warm_up=False), long)
+        if part is table:
+            errors = f"errors {first.result.value - TRUTH:+.3f} and {words.result - TRUTH:+.3f}"
+            row("`text_effect`", "the same", first, "CausalNLP's TF-IDF T-learner", words, errors)
+            coded = measure(partial(estimate, coded="z"), warm_up=False)
+            show("`text_effect`", ", cached, 300 coded", part, coded, long)
+
+    tune = partial(w_adjust, max_tokens=16, tuning=Tuning(epochs=1), extrapolate=True)
+    cold(partial(text_effect, table[-100:], *COLUMNS, extrapolate=True))()
+    cold(partial(tune, table[-100:], *COLUMNS))()
+    for part in (table[:300], table):
+        cold(partial(first_calls, part))()
+    for part in (table[:300], table):
+        tuned = measure(cold(partial(tune, part, *COLUMNS)), warm_up=False)
+        show("`w_adjust`", "", part, tuned, short)
 
 
-def causalbert(path: str) -> list[float]:
-    """Both kinds of seconds for each text. Runs in the peer's environment."""
-    import numpy as np
-    from causalnlp.core.causalbert import CausalBertModel
-
-    texts, treatment, outcome = json.loads(Path(path).read_text())
-    model, none = CausalBertModel(batch_size=BATCH, max_length=128), [0] * len(texts)
-    model.train(texts[:8], none[:8], treatment[:8], outcome[:8], epochs=1)
-    loader = timed(model.build_dataloader, texts, none)[1:]  # mostly loading the tokenizer
-    epoch = timed(model.train, texts, none, treatment, outcome, epochs=1)[1:]
-    prediction = timed(model.estimate_ate, none, texts)[1:]
-    total = EPOCHS * np.subtract(epoch, loader) + np.subtract(prediction, loader)
-    return (total / len(texts)).tolist()
+def plain_aipw(vectors, t, y):
+    chances, predicted = np.empty(len(y)), np.empty((2, len(y)))
+    for seen, held in KFold(5, shuffle=True, random_state=0).split(y):
+        for arm in (0, 1):
+            rows = seen[t[seen] == arm]
+            predicted[arm, held] = Ridge().fit(vectors[rows], y[rows]).predict(vectors[held])
+        model = LogisticRegression().fit(vectors[seen], t[seen])
+        chances[held] = model.predict_proba(vectors[held])[:, 1]
+    errors = t * (y - predicted[1]) / chances - (1 - t) * (y - predicted[0]) / (1 - chances)
+    return np.mean(predicted[1] - predicted[0] + errors)
 
 
-def main(scratch: Path) -> None:
-    import numpy as np
-    from peers import run_peer
-    from scipy.special import ndtr
-    from text_effect_accuracy import draw, odd_reviews
-
-    from causalnb import text_effect
-    from causalnb.text.embeddings import ENGLISH_MODEL, Reader
-
-    reviews = odd_reviews()
-    os.environ["CAUSALNB_CACHE"] = str(
-        scratch
-    )  # only now, so that the dataset is not fetched again
-    table = draw(reviews, "Dresses", "coin", seed=10_000)
-    table["y"] = table["y"] > 2
-    truth = ndtr(-1) - ndtr(-2)  # by symmetry, the same in the department and outside it
-    text_effect(
-        table[:100].assign(text=table["text"][:100] + "."), "text", "t", "y", extrapolate=True
+def with_vectors_given(size):
+    table, random = review_world().sample(size, 41, reveal=True), np.random.default_rng(size)
+    table["text"] += [f" {number}" for number in range(size)]
+    facts = pd.get_dummies(table[["topic", "discounted"]]).to_numpy(float)
+    vectors = facts @ random.normal(size=(5, 384)) + 2 * random.normal(size=(size, 384))
+    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
+    known = dict(zip(table["text"], vectors, strict=True))
+    names = "text", "perceived", "spent"
+    compare(
+        "`text_effect`",
+        f"{size:,} texts, vectors given",
+        lambda: text_effect(table, *names, model=lambda texts: [known[t] for t in texts]).value,
+        {"plain": partial(plain_aipw, vectors, *(table[name].to_numpy() for name in names[1:]))},
+        lambda ours, theirs: f"errors {ours - 1:+.3f} and {theirs - 1:+.3f}",
+        warm_up=False,
     )
-    batch = scratch / "batch.json"
-    batch.write_text(
-        json.dumps(
-            [table["text"][:BATCH].tolist(), *(1 * table[["t", "y"]][:BATCH].T.to_numpy()).tolist()]
-        )
-    )
-    theirs = np.multiply(run_peer(PEER, Path(__file__), batch), len(table))
-
-    print(
-        "| 3,000 reviews | Processor seconds | Seconds | Times faster | Error |\n|---|--:|--:|--:|--:|"
-    )
-    print(
-        f"| CausalBERT, from one batch | {theirs[0]:,.0f} | {theirs[1]:,.0f} | 1 | not run in full |"
-    )
-    for label, coded in [("first call", None), ("cached", None), ("cached, 300 coded", "z")]:
-        found, processor, clock = timed(text_effect, table, "text", "t", "y", coded=coded)
-        print(
-            f"| text_effect, {label} | {processor:.1f} | {clock:.1f} | {theirs[0] / processor:,.0f} | {found.value - truth:+.3f} |"
-        )
-    print(f"| unadjusted | | | | {found.naive - truth:+.3f} |")
-
-    growth(table, Reader(ENGLISH_MODEL)(table["text"].tolist()))
 
 
-def growth(table: Any, vectors: Any) -> None:
-    """Reading 100,000 reviews takes minutes, so the two stages are timed apart."""
-    import numpy as np
+def plain_boost(texts, proxy):
+    counter = CountVectorizer(binary=True, max_features=2000, token_pattern=r"\w+", dtype=float)
+    words, zeros = counter.fit_transform(texts), proxy == 0
+    first, second = (LogisticRegression(C=1 / (p * len(proxy))) for p in (0.00359, 0.00077))
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    c = cross_val_predict(first, words, proxy, cv=folds, method="predict_proba")[~zeros, 1].mean()
+    g = first.fit(words, proxy).predict_proba(words[zeros])[:, 1]
+    w, weights = np.minimum((1 - c) / c * g / (1 - g), 1), np.ones(len(proxy))
+    weights[zeros] = 1 - w
+    both = sparse.vstack([words, words[zeros]])
+    second.fit(both, np.r_[proxy, np.ones(len(w))], np.r_[weights, w])
+    chances, labels = second.predict_proba(words[zeros])[:, 1], proxy.copy()
+    labels[zeros] = chances > chances.mean() + 0.22 * chances.std()
+    return labels
 
-    from causalnb import text_effect
-    from causalnb.text.embeddings import ENGLISH_MODEL, Reader
 
-    print("\n| Texts | Stage | Processor seconds | For each 1,000 texts |\n|--:|---|--:|--:|")
-    for size in (3000, 10_000, 100_000):
-        short = [str(row) for row in range(size)]
-        seconds = timed(Reader(ENGLISH_MODEL), short)[1]
-        print(
-            f"| {size:,} | reading one-word texts | {seconds:.1f} | {1000 * seconds / size:.3f} |"
-        )
-        rows = np.arange(size) % len(table)
-        large = table.iloc[rows].assign(
-            text=table["text"].to_numpy()[rows] + np.array(short, object)
-        )
-        source = dict(zip(large["text"], vectors[rows], strict=True))
-        for label, coded in [("estimating", None), ("estimating, a tenth coded", "z")]:
-            seconds = timed(
-                text_effect,
-                large,
-                "text",
-                "t",
-                "y",
-                coded=coded,
-                model=lambda texts, source=source: [source[text] for text in texts],
-            )[1]
-            print(
-                f"| {size:,} | {label} | {seconds:.1f} | {1000 * seconds / size:.3f} |", flush=True
-            )
+def plain_matrix(table, missed, false_alarms):
+    cells = table.groupby(["topic", "listed"])["spent"].agg(["size", "sum"]).unstack()
+    unmix = np.linalg.inv([[1 - false_alarms, false_alarms], [missed, 1 - missed]])
+    sizes, totals = (cells[name].to_numpy() @ unmix for name in ("size", "sum"))
+    return np.diff(totals / sizes)[:, 0] @ sizes.sum(1) / len(table)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(json.dumps(causalbert(sys.argv[1])))
-    else:
-        with TemporaryDirectory() as folder:
-            main(Path(folder))
+    reviews = odd_reviews()
+    study = draw(reviews, "Dresses", "coin", seed=10_000)
+    section(__doc__)
+    beside_causalnlp(study.assign(t=1 * study["t"], y=1 * (study["y"] > 2)))
+    for size in (10_000, 100_000):
+        with_vectors_given(size)
+    for size in (300, 30_000):
+        texts = reviews["text"].sample(size, replace=size > len(reviews), random_state=size)
+        given = texts.tolist(), 1 * texts.str.contains("love|great").to_numpy()
+        plain = {"plain": partial(plain_boost, *given)}
+        ours = partial(t_boost, *given)
+        compare("`t_boost`", f"{size:,} reviews", ours, plain, same, warm_up=size < 1000)
+    for size in (300, 30_000):
+        table = review_world().sample(size, 43, reveal=True)
+        ours = partial(matrix_adjust, table["listed"], table["spent"], table["topic"], 0.2, 0.03)
+        plain = {"pandas": partial(plain_matrix, table, 0.2, 0.03)}
+        compare("`matrix_adjust`", f"{size:,} rows", ours, plain)
