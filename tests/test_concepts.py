@@ -365,3 +365,16 @@ def test_cuda_agrees_with_the_cpu(tmp_path):
     there, here = (e.extract(TEXTS).sort_values(["row", "concept"]) for e in (trained, on_cpu))
     assert there["concept"].tolist() == here["concept"].tolist() != []
     assert np.allclose(there["confidence"], here["confidence"], atol=0.05)
+
+
+def test_half_an_emoji_is_a_concept_like_any_other():
+    true, found = [["poet\ud83d"], ["cook"]], [["cook"], ["cook"]]
+    rates = bias_rates(true, found)
+    assert rates.loc["poet\ud83d", "cook"] == 1 and "poet\ud83d" in find_topics(true).of_concept
+    plot_bias(rates).figure.canvas.draw()
+
+
+@pytest.mark.parametrize("call", [concept_scores, bias_rates, hearst_concepts, quick().fit])
+def test_columns_in_different_orders_are_refused(call):
+    with pytest.raises(InputError, match="different indexes"):
+        call(pd.Series(CONCEPTS), pd.Series(CONCEPTS)[::-1])

@@ -327,3 +327,14 @@ def test_cuda_agrees_with_the_cpu(decision):
     model.decider_.cpu()
     assert np.allclose(on_gpu, model.predict_proba(TEXTS), atol=5e-3)
     assert model.score(TEXTS, LABELS) > 0.75
+
+
+def test_categorical_factors_are_read_and_a_continuous_label_is_refused():
+    table = CASES[["lie", "threat"]]
+    plain, coded = (
+        learn_label_graphs(each, LABELS, bootstrap=0, samples=2).strengths
+        for each in (table, table.astype("category"))
+    )
+    assert plain.equals(coded) and plain.any(axis=None)
+    with pytest.raises(InputError, match="400 classes"):
+        learn_label_graphs(table, np.linspace(0, 1, len(table)))

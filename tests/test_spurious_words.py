@@ -19,6 +19,7 @@ from causalnb.text.spurious_words import (
     removal_path,
     word_groups,
 )
+from causalnb.text.tallies import count_words
 from causalnb.text.word_index import WordIndex, without
 from causalnb.text.word_weights import bag_of_words
 from causalnb.worlds.namedrops import DOMAINS, namedrop_world, true_word_effects, write_reviews
@@ -231,3 +232,37 @@ def test_cuda_agrees_with_the_cpu():
         for device in ("cpu", "cuda")
     )
     assert (cpu - cuda).abs().mean() < 0.05
+
+
+def test_too_few_matches_clear_no_word_and_the_classifier_says_so():
+    with pytest.warns(UserWarning, match="none is removed"):
+        found = RobustWordClassifier(counted, top=12).fit(TEXTS[:200], LABELS[:200]).audit_
+    words = found.words.dropna(subset="effect")
+    assert ((words["verdict"] == "kept") == (words["effect"] > 1.96 * words["se"])).all()
+    assert (words["verdict"] == "unclear").any() and "cannot tell" in repr(found)
+
+
+def test_cutting_each_distinct_piece_once_counts_as_scikit_learn_does():
+    texts = [*TEXTS[:300], "", "a,a\ta\nb  A", "张三 x张三\ud83d"]
+    cut = CountVectorizer(token_pattern=r"\w+")
+    counts, words = count_words(texts, cut.build_analyzer())
+    assert (counts != cut.fit_transform(texts)).nnz == 0
+    assert words == list(cut.get_feature_names_out())
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda judge, a: judge(a.features[:1]), "scaled together"),
+        (lambda judge, a: judge(a), "audit's features"),
+        (lambda judge, a: judge(a.features.iloc[:, ::-1]), "not the columns"),
+        (lambda judge, a: judge(a.features.assign(weight=np.nan)), "missing"),
+        (lambda *_: audit_words(TEXTS, LABELS, judge={"dull": True}), "genuine="),
+        (lambda *_: audit_words(TEXTS, REVIEWS["label"][::-1]), "different indexes"),
+        (lambda *_: audit_words(TEXTS, ["a\ud83d", "b"] * 2000), "half an emoji"),
+    ],
+)
+def test_careless_judging_is_refused(audit, call, message):
+    judge = WordJudge(audit.features, {word: word not in NAMES for word in audit.words.index})
+    with pytest.raises(InputError, match=message):
+        call(judge, audit)

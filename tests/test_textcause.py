@@ -242,7 +242,7 @@ def test_refute_works(notes):
     [
         ({"text": "txt"}, "Did you mean 'text'"),
         ({"text": "y"}, "named twice"),
-        ({"text": "dose"}, "not strings"),
+        ({"text": "dose"}, "holds no text"),
         ({"text": "gappy"}, "missing"),
         ({"text": "long"}, "max_tokens=None"),
         ({"treatment": "dose"}, "more than two values"),

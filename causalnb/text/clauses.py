@@ -9,7 +9,6 @@ __all__ = ['word_offsets', 'Corpus', 'read_corpus']
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from ..core.progress import progress
 from ..foundations.study import Array
 from ..language.spans import check_texts
 from ..language.stems import content_words
+from .tallies import tally
 
 # %% ../../nbs/text/clauses.ipynb #f93c3871
 _HAN = regex.compile(r"\p{Han}")
@@ -75,9 +75,12 @@ class Corpus(NamedTuple):
 
 def read_corpus(texts: Iterable[str]) -> Corpus:
     """Cut English or Chinese texts, or a mixture, into words and clauses."""
-    pieces = [_pieces(text) for text in progress(check_texts(texts), "Reading")]
-    codes, forms = pd.factorize(np.array(list(chain.from_iterable(pieces)), object))
-    rows = np.repeat(np.arange(len(pieces)), np.array(list(map(len, pieces)), int))
+    texts = check_texts(texts)
+    held, runs = tally(text.split(" ") for text in progress(texts, "Reading"))
+    spelled, distinct = tally(map(_pieces, runs))  # each distinct run is cut once
+    pieces, forms = spelled[held.indices], np.array(distinct, object)
+    codes = pieces.indices
+    rows = np.repeat(np.arange(len(texts)), np.diff(pieces.indptr[held.indptr]))
     real = np.array([not _MARK.fullmatch(form) for form in forms], bool)
     plain = [unicodedata.normalize("NFKC", form).lower() for form in forms[real]]
     numbers, vocabulary = pd.factorize(np.array(plain, object), sort=True)
@@ -86,5 +89,5 @@ def read_corpus(texts: Iterable[str]) -> Corpus:
     breaks = (np.diff(kept, prepend=0) > 1).cumsum()
     clauses = breaks - breaks[np.searchsorted(rows, rows)]
     content = np.array(list(map(_is_content, vocabulary)), bool)
-    lengths = np.bincount(rows, minlength=len(pieces))
+    lengths = np.bincount(rows, minlength=len(texts))
     return Corpus(vocabulary, content, words, rows, clauses, lengths)

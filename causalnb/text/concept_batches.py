@@ -19,7 +19,7 @@ from torch.nn.functional import layer_norm
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.devices import Device, evaluating
-from ..core.errors import InputError, listing
+from ..core.errors import InputError, listing, require_aligned
 from ..core.models import ModelSource, load_model
 from ..core.training import train
 from ..language.spans import check_texts, cut_words
@@ -51,6 +51,7 @@ def check_entries(
     texts: Iterable[str], entities: Iterable[str] | None
 ) -> tuple[list[str], list[str] | None]:
     """Texts within the limit of length, and an entity for each or for none."""
+    require_aligned(texts=texts, entities=entities)
     texts, names = check_texts(texts), None if entities is None else check_texts(entities)
     if names is not None and len(names) != len(texts):
         raise InputError(f"There are {len(texts):,} texts, but {len(names):,} entities.")

@@ -17,7 +17,15 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from ..core.errors import InputError, require_count
-from .concept_names import ConceptLists, check_concepts, endings, membership, populous
+from causalnb.text.concept_names import (
+    ConceptLists,
+    check_concepts,
+    endings,
+    populous,
+    square_table,
+    tabulate,
+)
+from .tallies import tally
 
 # %% ../../nbs/text/concept_extraction.ipynb #6196d100
 def bias_rates(
@@ -28,26 +36,24 @@ def bias_rates(
     `true` and `extracted` hold a list for each entity. `concepts` are the rows and columns, by
     default the 15 most populous. A concept with no entities has a row of NaN.
     """
-    right = check_concepts(true, "true")
-    found = check_concepts(extracted, "extracted", len(right))
-    names = populous(right, 15) if concepts is None else check_concepts([concepts])[0]
-    is_a = membership([{end for key in keys for end in endings(key)} for keys in right], names)
-    given = membership([{end for key in keys for end in endings(key)} for keys in found], names)
-    wrongly = given - given.multiply(is_a)  # [entities, concepts]
-    counts = pd.DataFrame((is_a.T @ wrongly).toarray(), [*names.values()], [*names.values()])
-    return counts.div(is_a.sum(0), axis=0)
+    (right, found), written = tabulate(("true", true), ("extracted", extracted))
+    names = populous(right, written, 15) if concepts is None else check_concepts([concepts])[0]
+    kind_of = tally(map(endings, written), names)[0]
+    is_a, given = (right @ kind_of).sign(), (found @ kind_of).sign()  # [entities, concepts]
+    wrongly, sizes = given - given * is_a, is_a.sum(0)[:, None]
+    return square_table((is_a.T @ wrongly).toarray() / np.where(sizes, sizes, np.nan), names)
 
 # %% ../../nbs/text/concept_extraction.ipynb #f0aa3a5a
 def overlap_matrix(concepts: ConceptLists, top: int = 100) -> pd.DataFrame:
     """The overlap coefficients of the `top` most populous concepts, from each entity's list."""
     require_count("top", top)
-    taxonomy = check_concepts(concepts)
-    if not (names := populous(taxonomy, top)):
+    (taxonomy,), written = tabulate(("concepts", concepts))
+    if not (names := populous(taxonomy, written, top)):
         raise InputError("No entity has a concept, so there is nothing to compare.")
-    members = membership(taxonomy, names)  # [entities, concepts]
+    members = taxonomy @ tally(([key] for key in written), names)[0]  # [entities, concepts]
     shared = (members.T @ members).toarray()
     smaller = np.minimum.outer(shared.diagonal(), shared.diagonal())
-    return pd.DataFrame(shared / smaller, [*names.values()], [*names.values()])
+    return square_table(shared / smaller, names)
 
 # %% ../../nbs/text/concept_extraction.ipynb #9b4f87e1
 def spectral_points(overlap: ArrayLike, smoothing: float = 1e-3) -> NDArray[np.float64]:

@@ -14,17 +14,18 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
+from ..core.errors import InputError
 from ..core.style import plain
 from ..language.spans import scores_from_counts
-from .concept_names import ConceptLists, check_concepts
+from .concept_names import ConceptLists, tabulate
 
 # %% ../../nbs/text/concept_scores.ipynb #a9ac76c7
 def concept_counts(true: ConceptLists, extracted: ConceptLists) -> NDArray[np.intp]:
     """How many concepts are right, extracted and true: `[entities, 3]`."""
-    wanted = check_concepts(true, "true")
-    found = check_concepts(extracted, "extracted", len(wanted))
-    counts = [(len(a.keys() & b), len(b), len(a)) for a, b in zip(wanted, found, strict=True)]
-    return np.array(counts, np.intp).reshape(-1, 3)
+    (wanted, found), _ = tabulate(("true", true), ("extracted", extracted))
+    return np.column_stack([np.diff(t.indptr) for t in (wanted * found, found, wanted)]).astype(
+        np.intp
+    )
 
 
 def concept_scores(true: ConceptLists, extracted: ConceptLists) -> pd.Series:
@@ -50,36 +51,37 @@ def new_concept_scores(
     A row for each system: the count of `new` correct concepts, their mean `length` in words,
     `precision`, `relative recall` and `relative f1`.
     """
-
-    def pairs(lists: ConceptLists, name: str) -> set[tuple[int, tuple[str, ...]]]:
-        rows = check_concepts(lists, name, len(judged))
-        return {(row, key) for row, keys in enumerate(rows) for key in keys}
-
-    judged = [list(row.values()) for row in check_concepts(correct, "correct")]
-    old = pairs(known, "known")
-    right = pairs(judged, "correct") | old
-    found = {name: pairs(lists, name) for name, lists in systems.items()}
-    pool, table = set().union(*found.values()) & right - old, {}
-    for name, own in found.items():
-        new = own & pool
-        precision, recall = len(own & right) / max(len(own), 1), len(new) / max(len(pool), 1)
+    if not isinstance(systems, Mapping) or not systems:
+        raise InputError("systems must map one or more names to what each extracted.")
+    tables, written = tabulate(("correct", correct), ("known", known), *systems.items())
+    judged, old, *found = tables
+    lengths, fresh = np.array(list(map(len, written))), judged - judged * old
+    pool, table = (sum(found) * fresh).nnz, {}
+    for name, own in zip(systems, found, strict=True):
+        new = own * fresh
+        precision, recall = (new.nnz + (own * old).nnz) / max(own.nnz, 1), new.nnz / max(pool, 1)
         table[name] = {
-            "new": len(new),
-            "length": sum(len(key) for _, key in new) / len(new) if new else np.nan,
+            "new": new.nnz,
+            "length": lengths[new.indices].mean() if new.nnz else np.nan,
             "precision": precision,
             "relative recall": recall,
             "relative f1": 2 * precision * recall / (precision + recall or 1),
         }
-    return pd.DataFrame.from_dict(table, orient="index")
+    return pd.DataFrame(table.values(), pd.Index(table, object, tupleize_cols=False))
 
 # %% ../../nbs/text/concept_scores.ipynb #d7d95357
 def plot_bias(rates: pd.DataFrame, axes: Axes | None = None, top: float | None = None) -> Axes:
     """Draw the table that `bias_rates` gives, on a scale from 0 to `top`."""
+    if not isinstance(rates, pd.DataFrame) or rates.empty:
+        raise InputError("Give the table that bias_rates returns, with one or more concepts.")
     axes = axes or plt.subplots(figsize=(5.5, 4.5))[1]
     top = top or float(np.nanmax(rates.to_numpy(), initial=0.01))
     image = axes.imshow(rates, cmap="Oranges", vmin=0, vmax=top, interpolation="nearest")
-    axes.set_xticks(range(rates.shape[1]), map(plain, rates.columns), rotation=90)
-    axes.set_yticks(range(len(rates)), map(plain, rates.index))
+    rows, columns = (
+        [plain(name).encode(errors="replace").decode() for name in names] for names in rates.axes
+    )
+    axes.set_xticks(range(len(columns)), columns, rotation=90)
+    axes.set_yticks(range(len(rows)), rows)
     axes.set(xlabel="wrongly extracted", ylabel="the entity's concept")
     axes.figure.colorbar(image, ax=axes, label="bias rate", shrink=0.7)
     return axes

@@ -53,6 +53,7 @@ def find_topics(
         The number of topics, or the numbers to choose among. With too few concepts for any of
         them, each concept is a topic.
     """
+    require_count("seed", seed, least=0)
     tried = list(counts) if isinstance(counts, Iterable) else [counts]
     for count in tried:
         require_count("counts", count, least=2)

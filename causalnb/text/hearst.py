@@ -7,10 +7,11 @@ __all__ = ['hearst_concepts']
 
 # %% ../../nbs/text/hearst.ipynb #2917b978
 from collections.abc import Iterable, Iterator
+from string import ascii_lowercase, digits
 
 import regex as re  # unlike the standard module, it keeps an accent in its word
 
-from ..core.errors import InputError, require_known
+from ..core.errors import InputError, require_aligned, require_known
 from ..language.spans import check_texts
 
 # %% ../../nbs/text/hearst.ipynb #5035337a
@@ -42,22 +43,34 @@ _DEFINES_CHINESE = re.compile(
 )
 _EXAMPLE_CHINESE = re.compile(r"(?P<first>[\u4e00-\u9fff]{2})，?(?:例如|比如|诸如|包括)[《“]?$")
 _AMONG_CHINESE = re.compile(rf"[》”]?等(?P<first>{_HAN}{{2,6}}){_END}")
+_BLANK_LINE, _JOINING = re.compile(r"\n\s*\n"), frozenset(ascii_lowercase + digits)
 
 
 def _single_spaced(text: str) -> str:
     """A wrapped line goes on, and a blank line ends a phrase."""
-    return "\n".join(" ".join(part.split()) for part in re.split(r"\n\s*\n", text))
+    return "\n".join(" ".join(part.split()) for part in _BLANK_LINE.split(text))
+
+
+def _mentions(text: str, entity: str) -> Iterator[tuple[int, int]]:
+    # The dotted I is the one letter whose lower case is longer, and would shift the offsets.
+    text, entity = (each.replace("İ", "i").lower() for each in (text, entity))
+    start = text.find(entity) if entity else -1
+    while start >= 0:
+        end = start + len(entity)
+        if _JOINING.isdisjoint(text[start - 1 : start] + text[end : end + 1]):
+            yield start, end
+        start = text.find(entity, start + 1)
 
 
 def _phrases(text: str, entity: str) -> Iterator[str]:
-    definitions = [found for rule in (_DEFINES, _DEFINES_CHINESE) if (found := rule.search(text))]
+    rules = [_DEFINES] if text.isascii() else [_DEFINES, _DEFINES_CHINESE]
+    definitions = [found for rule in rules if (found := rule.search(text))]
     matches: list[re.Match[str] | None] = [
         min(definitions, key=lambda found: found.start(), default=None)
     ]
-    named = rf"(?<![a-z0-9]){re.escape(entity)}(?![a-z0-9])"
-    for mention in re.finditer(named, text, re.IGNORECASE) if entity else ():
-        matches += [rule.match(text, mention.end()) for rule in (_BESIDE, _AMONG, _AMONG_CHINESE)]
-        before = max(0, mention.start() - 100), mention.start()
+    for start, end in _mentions(text, entity):
+        matches += [rule.match(text, end) for rule in (_BESIDE, _AMONG, _AMONG_CHINESE)]
+        before = max(0, start - 100), start
         matches += [rule.search(text, *before) for rule in (_EXAMPLE, _EXAMPLE_CHINESE)]
     for match in filter(None, matches):
         yield from filter(None, match.groupdict().values())
@@ -81,6 +94,7 @@ def hearst_concepts(
         "phrase" ("gothic novel"), "head" ("novel") or "both".
     """
     require_known("keep", keep, ["both", "phrase", "head"])
+    require_aligned(texts=texts, entities=entities)
     texts = check_texts(texts)
     names = [""] * len(texts) if entities is None else check_texts(entities)
     if len(names) != len(texts):

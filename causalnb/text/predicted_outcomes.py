@@ -7,18 +7,17 @@ __all__ = ['TELLING_WORDS', 'text_units', 'deal_folds', 'text_design', 'word_cou
            'predict_from_text', 'PredictedOutcomes', 'predict_outcomes']
 
 # %% ../../nbs/text/predicted_outcomes.ipynb #238a18aa
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.linalg import cho_factor, cho_solve
-from sklearn.feature_extraction.text import HashingVectorizer
 
 from ..foundations.cross_fitting import FOLDS
 from ..foundations.linear import Linear
 from ..foundations.study import Array, Study
+from .tallies import count_words
 
 # %% ../../nbs/text/predicted_outcomes.ipynb #ff6bba35
 def text_units(texts: Sequence[str]) -> Array:
@@ -48,18 +47,12 @@ def text_design(vectors: Array, texts: Sequence[str]) -> Array:
     return np.column_stack([np.ones(len(texts)), lengths - lengths.mean(), *blocks])
 
 # %% ../../nbs/text/predicted_outcomes.ipynb #47498acd
-_HAN = "\u3040-\u30ff\u3400-\u9fff"
-_WORD, _HAN_PAIR = re.compile(rf"[{_HAN}]|[^\W{_HAN}]+"), re.compile(rf"(?=([{_HAN}]{{2}}))")
 TELLING_WORDS = 32
 
 
-def _words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold()) + ([] if text.isascii() else _HAN_PAIR.findall(text))
-
-
 def word_counts(texts: Sequence[str]) -> Any:
-    """A sparse `[rows, hashed words]` table of log counts, without the rarest words."""
-    counts = HashingVectorizer(analyzer=_words, alternate_sign=False, norm=None).transform(texts)
+    """A sparse `[rows, words]` table of log counts, without the rarest words."""
+    counts = count_words(texts)[0]
     return counts[:, np.bincount(counts.indices, minlength=counts.shape[1]) >= 5].log1p()
 
 

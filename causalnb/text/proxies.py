@@ -6,25 +6,28 @@
 __all__ = ['as_texts', 'as_numbers', 'as_labels', 'proxy_cells', 'error_rates', 'bag_of_words']
 
 # %% ../../nbs/text/proxies.ipynb #91da39b2
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.feature_extraction.text import CountVectorizer
 
 from ..core.errors import InputError, listing, require_aligned
-from ..foundations.study import MIN_ARM, Array, complete
+from ..foundations.study import MIN_ARM, Array
+from .tallies import count_words
 
 # %% ../../nbs/text/proxies.ipynb #11c562cd
 def as_texts(texts: Iterable[str]) -> list[str]:
     """The texts as a list. Each must be a string that is not blank."""
-    if isinstance(texts, str | pd.DataFrame) or not (found := list(texts)):
+    listed = isinstance(texts, Iterable) and not isinstance(texts, str | pd.DataFrame)
+    if not listed or not (found := list(texts)):
         raise InputError("Give a list or column of one or more texts.")
     if bad := [i for i, text in enumerate(found) if not (isinstance(text, str) and text.strip())]:
-        raise InputError(f"The texts at positions {listing(bad)} are blank or are not strings.")
+        raise InputError(
+            f"The texts at positions {listing(bad)} are missing, blank or not strings."
+        )
     return found
 
 
@@ -44,7 +47,7 @@ def as_numbers(name: str, values: ArrayLike, rows: int) -> Array:
 def as_labels(name: str, values: ArrayLike, rows: int, least: int = MIN_ARM) -> Array:
     """0 or 1 for each of `rows` rows, with at `least` so many of each."""
     labels = as_numbers(name, values, rows)
-    if not np.isin(labels, [0, 1]).all():
+    if not ((labels == 0) | (labels == 1)).all():
         raise InputError(
             f"{name} must hold only 0 and 1, not {listing(np.setdiff1d(labels, [0, 1]))}."
         )
@@ -57,28 +60,44 @@ def as_labels(name: str, values: ArrayLike, rows: int, least: int = MIN_ARM) -> 
 # %% ../../nbs/text/proxies.ipynb #7ba90bd4
 def proxy_cells(
     proxy: ArrayLike, outcome: ArrayLike, strata: ArrayLike, weights: ArrayLike | None = None
-) -> pd.DataFrame:
-    """For each stratum, P(stratum, proxy) under "share", and that times E[Y] under "total"."""
+) -> tuple[Array, Array, Array]:
+    """The strata; P(proxy, stratum), `[2, strata]`; and that times the mean outcome."""
     require_aligned(proxy=proxy, outcome=outcome, strata=strata, weights=weights)
-    table = pd.DataFrame({"strata": pd.Series(strata).to_numpy()})
-    rows = len(complete(table, "strata"))
+    if (dimensions := np.ndim(strata)) != 1:
+        raise InputError(f"strata must be one column of values, but has {dimensions} dimensions.")
+    codes, found = pd.factorize(
+        strata if isinstance(strata, pd.Series) else np.array(strata, object)
+    )
+    names, rows = np.asarray(found, object), len(codes)
+    blank = np.array([*(str(name).strip() in ("", "inf", "-inf") for name in names), True])
+    if len(bad := np.flatnonzero(blank[codes])):
+        raise InputError(f"strata is missing or infinite at positions {listing(bad)}.")
     counts = np.ones(rows) if weights is None else as_numbers("weights", weights, rows)
-    table["proxy"] = as_labels("proxy", proxy, rows, least=1)
+    cells = as_labels("proxy", proxy, rows, least=1) * len(names) + codes
     if counts.min() < 0 or not counts.any():
         raise InputError("weights must not be negative, or all zero.")
-    table["share"] = counts / counts.sum()
-    table["total"] = table["share"] * as_numbers("outcome", outcome, rows)
-    return table.groupby(["strata", "proxy"], sort=False).sum().unstack(fill_value=0)
+    shares, totals = (
+        np.bincount(cells, values, 2 * len(names)).reshape(2, -1) / counts.sum()
+        for values in (counts, counts * as_numbers("outcome", outcome, rows))
+    )
+    return names, shares, totals
 
 
-def error_rates(missed: Any, false_alarms: Any, strata: pd.Index) -> tuple[pd.Series, pd.Series]:
-    """Both rates for each stratum, from numbers or from mappings by stratum."""
-    if not all(np.ndim(r) == 0 or isinstance(r, pd.Series) for r in (missed, false_alarms)):
+def _by_stratum(rate: Any, strata: Array) -> Array:
+    mapped = isinstance(rate, Mapping | pd.Series)
+    given = dict(rate) if mapped else dict.fromkeys(strata, rate)
+    rates = [given.get(name, np.nan) for name in strata]
+    if not all(isinstance(each, Real) for each in rates):
         raise InputError(
             "Give missed and false_alarms as numbers, or as mappings from stratum to number. "
             "A list does not say which stratum each rate is for."
         )
-    e, d = (pd.Series(rate, index=strata, dtype=float) for rate in (missed, false_alarms))
+    return np.array(rates, float)
+
+
+def error_rates(missed: Any, false_alarms: Any, strata: Array) -> tuple[Array, Array]:
+    """Both rates for each stratum, from numbers or from mappings by stratum."""
+    e, d = _by_stratum(missed, strata), _by_stratum(false_alarms, strata)
     if bad := list(strata[~((e >= 0) & (d >= 0) & (e + d < 1))]):
         raise InputError(
             f"For the strata {listing(bad)}, give missed and false_alarms that are not negative "
@@ -87,20 +106,10 @@ def error_rates(missed: Any, false_alarms: Any, strata: pd.Index) -> tuple[pd.Se
     return e, d
 
 # %% ../../nbs/text/proxies.ipynb #76b903a1
-_WORD = re.compile(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+")
-_PAIR = re.compile(r"(?=([\u3400-\u9fff]{2}))")
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold()) + _PAIR.findall(text)
-
-
 def bag_of_words(texts: Iterable[str], vocabulary: int = 2000) -> Any:
     """Which of the commonest words each text holds: a sparse `[texts, words]` of 0 and 1."""
-    found = as_texts(texts)
-    if not any(map(_WORD.search, found)):
+    counts, words = count_words(as_texts(texts))
+    if not words:
         raise InputError("The texts hold no words, only punctuation or symbols.")
-    counter = CountVectorizer(
-        analyzer=_words, binary=True, max_features=vocabulary, dtype=np.float64
-    )
-    return counter.fit_transform(found)
+    presence = counts.sign()
+    return presence[:, np.sort(np.argsort(-presence.sum(0))[:vocabulary])]

@@ -8,10 +8,10 @@ __all__ = ['matrix_adjust', 'pu_weights', 't_boost', 'TwoHeads', 'two_head_loss'
 # %% ../../nbs/text/text_effects.ipynb #7fef615a
 from collections.abc import Iterable, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from scipy import sparse
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.devices import seeded
-from ..core.errors import InputError, OverlapError, listing, require_aligned
+from ..core.errors import InputError, OverlapError, listing, require_aligned, require_count
 from ..core.training import train
 from ..foundations.study import Array
 from .proxies import as_labels, bag_of_words, error_rates, proxy_cells
@@ -43,18 +43,18 @@ def matrix_adjust(
     number, or a mapping from stratum to number. Errors must not depend on the outcome, given the
     true label and the stratum. `weights` counts the rows. See the text_effects lesson.
     """
-    cells = proxy_cells(proxy, outcome, strata, weights)  # one row for each stratum
-    e, d = error_rates(missed, false_alarms, cells.index)
+    names, shares, totals = proxy_cells(proxy, outcome, strata, weights)  # [2 arms, strata]
+    e, d = error_rates(missed, false_alarms, names)
 
-    def unmix(q: pd.DataFrame) -> pd.DataFrame:
+    def unmix(q: Array) -> Array:
         p1 = ((1 - d) * q[1] - d * q[0]) / (1 - e - d)
-        return pd.DataFrame({0: q[0] + q[1] - p1, 1: p1})
+        return np.array([q[0] + q[1] - p1, p1])
 
-    shares = unmix(cells["share"])
-    if empty := list(shares.index[(shares <= 0).any(axis=1)]):
+    shares = unmix(shares)
+    if empty := list(names[(shares <= 0).any(0)]):
         raise OverlapError(f"These error rates leave an arm empty in the strata {listing(empty)}.")
-    means = unmix(cells["total"]) / shares
-    return float((means[1] - means[0]) @ shares.sum(axis=1))
+    means = unmix(totals) / shares
+    return float((means[1] - means[0]) @ shares.sum(0))
 
 # %% ../../nbs/text/text_effects.ipynb #0757e0e7
 def _logistic(penalty: float, rows: int) -> Any:
@@ -90,8 +90,9 @@ def t_boost(
     See the text_effects lesson.
     """
     require_aligned(texts=texts, proxy=proxy)
-    if np.isnan(threshold):
-        raise InputError("threshold must be a number of standard deviations, not NaN.")
+    require_count("seed", seed, least=0)
+    if not isinstance(threshold, Real) or np.isnan(threshold):
+        raise InputError(f"threshold must be a number of standard deviations, not {threshold!r}.")
     words = bag_of_words(texts)
     labels = as_labels("proxy", proxy, words.shape[0])
     zeros, model = labels == 0, _logistic(0.00077, len(labels))

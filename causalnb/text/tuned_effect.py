@@ -29,15 +29,15 @@ from causalnb.foundations.study import (
     MIN_ARM,
     Array,
     column_names,
-    complete,
     covariates,
     make_study,
     require_table,
     used_columns,
 )
 from . import top_layers
+from .columns import text_column
 from .predicted_outcomes import text_units
-from .proxies import as_labels, as_numbers
+from .proxies import as_labels, as_numbers, as_texts
 from .text_effects import TwoHeads, fit_heads, t_boost, two_head_loss
 from .top_layers import Corpus
 from .tuning import Tuning
@@ -195,7 +195,7 @@ def _estimate(data: pd.DataFrame, earlier: _Kept, **given: Any) -> TunedEstimate
     study = make_study(data, treatment, outcome, names, **arms)
     if study.continuous or study.treatment.max() > 1 or not study.contrast:
         raise InputError(f"{treatment!r} has more than two values. Keep the rows of two of them.")
-    texts, labels = complete(data, text), study.treatment
+    texts, labels = as_texts(text_column(data, text)), study.treatment
     if given["boost"]:
         labels = t_boost(texts, labels, pu=given["boost"] == "pu", seed=seed)
     reading = {key: given[key] for key in ("model", "layers", "max_tokens", "device", "seed")}

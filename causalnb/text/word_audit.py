@@ -15,7 +15,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..core.devices import Device
-from ..core.errors import InputError, require_count, require_known
+from ..core.errors import InputError, require_aligned, require_count, require_known
 from .embeddings import Encoder, Reader, default_model
 from .spurious_words import best_matches, matched_effects, pair_up, strongest_words
 from .word_features import WordJudge, known_words, word_features
@@ -35,8 +35,9 @@ class WordAudit:
     words
         A row a word, the most doubtful first: the class that it `favours`; its `weight` in log
         odds; its `association` with and matched `effect` on the chance of that class; the
-        effect's `se`; the number of `matches`; and a `verdict`: "suspect", "kept", or "unmatched"
-        with under ten matches. With word labels or a judge, `genuine` is the chance that it is.
+        effect's `se`; the number of `matches`; and a `verdict`: "suspect", "kept", "unclear" if
+        the matches cannot tell, or "unmatched" with under ten. With word labels or a judge,
+        `genuine` is the chance that it is, and no word is unclear.
     pairs
         Each matched pair of excerpts, with the positions of their texts.
     features
@@ -53,8 +54,8 @@ class WordAudit:
 
     def examples(self, word: str, most: int = 5) -> pd.DataFrame:
         """A word's closest pairs."""
-        require_known("audited word", word.casefold(), self.words.index)
-        pairs = self.pairs[self.pairs["word"] == word.casefold()].nlargest(most, "similarity")
+        require_known("audited word", word := str(word).casefold(), self.words.index)
+        pairs = self.pairs[self.pairs["word"] == word].nlargest(most, "similarity")
         columns = ["excerpt", "label", "match_excerpt", "match_label", "similarity"]
         return pairs.set_index("text")[columns]
 
@@ -66,7 +67,9 @@ class WordAudit:
         return f"{self._headline()}\n{self.words.head(10).to_string(float_format='%.2f')}"
 
     def _headline(self) -> str:
-        return f"{len(self.suspects)} of {len(self.words)} words are suspect."
+        open_cases = self.words["verdict"].isin(["unclear", "unmatched"]).sum()
+        rest = f" For {open_cases} others the matches cannot tell." if open_cases else ""
+        return f"{len(self.suspects)} of {len(self.words)} words are suspect.{rest}"
 
     def _repr_html_(self) -> str:
         shown = self.words.loc[self.suspects] if self.suspects else self.words.head(5)
@@ -103,13 +106,15 @@ def _verdicts(
 ) -> pd.DataFrame:
     low, high = (words["effect"] + sign * 1.96 * words["se"] for sign in (-1, 1))
     order, suspect = "effect", (low <= 0) & (high.clip(0) < words["association"] / 2)
+    unclear = low <= 0
     if genuine is not None or judge is not None:
         given = {} if genuine is None else genuine
         words = words.assign(genuine=(judge or WordJudge(features, given))(features))
         known = known_words(words, given)
         words.loc[known.index, "genuine"] = known.astype(float)
-        order, suspect = "genuine", words["genuine"] < 0.5
-    verdict = np.select([suspect, words["effect"].isna()], ["suspect", "unmatched"], "kept")
+        order, suspect, unclear = "genuine", words["genuine"] < 0.5, False
+    cases = {"suspect": suspect, "unmatched": words["effect"].isna(), "unclear": unclear}
+    verdict = np.select(list(cases.values()), list(cases), "kept")
     return words.assign(verdict=verdict).sort_values(order, kind="stable")
 
 # %% ../../nbs/text/word_audit.ipynb #42280aca
@@ -144,6 +149,9 @@ def audit_weights(
 ) -> WordAudit:
     """`audit_words`, for a table of `[words, classes]` weights."""
     require_count("top", top, least=2)
+    require_count("seed", seed, least=0)
+    if not isinstance(judge, WordJudge | None):
+        raise InputError("judge must be a WordJudge. Give labels for words as genuine=.")
     words = strongest_words(weights[weights.index.isin(common_words(index))], top)
     contexts = index.contexts(words.index, window, seed=seed)
     texts = contexts["context"].tolist()
@@ -197,6 +205,8 @@ def audit_words(
         The encoder of contexts. By default a small English or multilingual one, to suit the texts.
     """
     require_count("top", top, least=2)
+    require_count("seed", seed, least=0)
+    require_aligned(texts=texts, labels=labels)
     index = WordIndex(texts)
     classes = class_labels(labels, len(index.texts))
     if classifier is None:

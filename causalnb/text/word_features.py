@@ -18,12 +18,11 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from ..core.errors import InputError, listing
 
 # %% ../../nbs/text/word_features.ipynb #d4abe1fb
-def _describe(pairs: pd.DataFrame, vectors: NDArray[Any]) -> dict[str, float]:
-    pairs = pairs.sort_values("similarity", ascending=False, kind="stable")
-    change, close = pairs["change"].to_numpy(), pairs["similarity"].to_numpy()
-    agrees, effect = pairs["match_agrees"].to_numpy(), abs(change.mean())
-    gaps = vectors[pairs.index] - vectors[pairs["match"]]
-    gap = gaps.mean(0)
+def _describe(
+    change: NDArray[Any], close: NDArray[Any], agrees: NDArray[Any], gaps: NDArray[Any]
+) -> dict[str, float]:
+    """One word's pairs, the closest first."""
+    effect, gap, highest, lowest = abs(change.mean()), gaps.mean(0), gaps.max(0), gaps.min(0)
     return {
         "effect": effect,
         "largest effects": np.sort(abs(change))[-5:].mean(),
@@ -40,23 +39,35 @@ def _describe(pairs: pd.DataFrame, vectors: NDArray[Any]) -> dict[str, float]:
         "mean gap": gap.mean(),
         "size of mean gap": abs(gap.mean()),
         "largest mean gaps": np.sort(gap)[-3:].mean(),
-        "highest gaps": gaps.max(0).mean(),
-        "lowest gaps": gaps.min(0).mean(),
-        "widest gaps": abs(gaps).max(0).mean(),
+        "highest gaps": highest.mean(),
+        "lowest gaps": lowest.mean(),
+        "widest gaps": np.maximum(highest, -lowest).mean(),
     }
 
 
 def word_features(pairs: pd.DataFrame, vectors: NDArray[Any], weights: pd.Series) -> pd.DataFrame:
     """`[words, 19]` features of matched pairs, whose index and `match` are rows of `vectors`."""
-    above = pairs["similarity"] - pairs["similarity"].min()
-    scaled = pairs.assign(similarity=above / (above.max() or 1))
-    rows = {word: _describe(part, vectors) for word, part in scaled.groupby("word")}
+    pairs = pairs.sort_values("similarity", ascending=False, kind="stable")
+    change, close, agrees, match = (
+        pairs[name].to_numpy() for name in ("change", "similarity", "match_agrees", "match")
+    )
+    close, own = (close - close.min()) / (np.ptp(close) or 1), pairs.index.to_numpy()
+    rows = {
+        word: _describe(change[at], close[at], agrees[at], vectors[own[at]] - vectors[match[at]])
+        for word, at in sorted(pairs.groupby("word").indices.items())
+    }
     return pd.DataFrame.from_dict(rows, orient="index").assign(weight=weights).rename_axis("word")
 
 # %% ../../nbs/text/word_features.ipynb #153e74d1
-def _standard(features: pd.DataFrame) -> pd.DataFrame:
-    spread = features.std(ddof=0)
-    return (features - features.mean()) / spread.where(spread > 1e-7, np.inf)
+def _standard(features: pd.DataFrame) -> NDArray[np.float64]:
+    if not isinstance(features, pd.DataFrame) or len(features) < 10:
+        raise InputError(
+            "Give all of an audit's features, of ten or more words: they are scaled together."
+        )
+    if not np.isfinite(values := features.to_numpy(float)).all():
+        raise InputError("Some features are missing or infinite. Give an audit's own.")
+    spread = values.std(0)
+    return np.asarray((values - values.mean(0)) / np.where(spread > 1e-7, spread, np.inf))
 
 
 def known_words(features: pd.DataFrame, genuine: Mapping[str, Any]) -> pd.Series:
@@ -66,7 +77,8 @@ def known_words(features: pd.DataFrame, genuine: Mapping[str, Any]) -> pd.Series
     given = {str(word).casefold(): label for word, label in genuine.items() if pd.notna(label)}
     if odd := [word for word, label in given.items() if label not in (True, False)]:
         raise InputError(f"A word's label is True (genuine) or False, but not for {listing(odd)}.")
-    return pd.Series({word: given[word] for word in features.index if word in given}, dtype=bool)
+    words = [word for word in features.index.tolist() if word in given]
+    return pd.Series([given[word] for word in words], words, bool)
 
 # %% ../../nbs/text/word_features.ipynb #4d9b7ee8
 class WordJudge:
@@ -81,19 +93,23 @@ class WordJudge:
     """
 
     def __init__(self, features: pd.DataFrame, genuine: Mapping[str, Any]) -> None:
+        scaled, self._columns = _standard(features), features.columns
         self.labels = known_words(features, genuine)
-        if min(counts := (self.labels.sum(), (~self.labels).sum())) < 5:
+        if min(counts := np.bincount(~self.labels.to_numpy(), minlength=2)) < 5:
             raise InputError(
                 f"Of the audited words, {counts[0]} are labelled genuine and {counts[1]} spurious. "
                 "Label at least five of each from audit.words."
             )
-        self._features = _standard(features).loc[self.labels.index]
+        self._features = scaled[features.index.get_indexer(self.labels.index)]
         self.classifier = LogisticRegression(class_weight="balanced", max_iter=1000)
-        self.classifier.fit(self._features, self.labels)
+        self.classifier.fit(self._features, self.labels.to_numpy())
 
     def __call__(self, features: pd.DataFrame) -> pd.Series:
         """Each word's chance of being genuine. Give a whole audit: its words are scaled together."""
-        return pd.Series(self.classifier.predict_proba(_standard(features))[:, 1], features.index)
+        scaled = _standard(features)
+        if not features.columns.equals(self._columns):
+            raise InputError("These features are not the columns that the judge learned from.")
+        return pd.Series(self.classifier.predict_proba(scaled)[:, 1], features.index)
 
     def held_out(self, seed: int = 0) -> pd.Series:
         """The same for the labelled words, each from a judge that has not seen it: five folds."""

@@ -11,18 +11,21 @@ from bisect import bisect, bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.feature_extraction.text import CountVectorizer
 
 from ..core.errors import InputError, require_count
 from ..core.progress import progress
 from ..language.spans import check_texts, cut_words
+from .tallies import count_words
 
 # %% ../../nbs/text/word_index.ipynb #697bee9d
+_Located: TypeAlias = tuple[str, int, int, float]
+
+
 @lru_cache(maxsize=2**16)
 def _width(character: str) -> float:
     if character.isalnum():
@@ -30,7 +33,7 @@ def _width(character: str) -> float:
     return float(unicodedata.category(character) == "So")
 
 
-def _located(text: str) -> list[tuple[str, int, int, float]]:
+def _located(text: str) -> list[_Located]:
     """Each word, its start and end, and its place."""
     found, place, joins_at = [], 0.0, -1
     for start, end in cut_words(text):
@@ -46,26 +49,30 @@ def _words(text: str) -> list[str]:
     return [word for word, *_ in _located(text)]
 
 
+def _deleted(text: str, located: Iterable[_Located], word: str, start: int, end: int) -> str:
+    pieces = []
+    for found, first, after, _ in located:
+        if found == word:
+            pieces.append(text[start:first])
+            start = after
+    return "".join([*pieces, text[start:end]])
+
+
 def without(text: str, word: str) -> str:
     """The text with every occurrence of a word deleted."""
-    pieces, end = [], 0
-    for found, start, stop, _ in _located(text):
-        if found == word:
-            pieces.append(text[end:start])
-            end = stop
-    return "".join([*pieces, text[end:]])
+    return _deleted(text, _located(text), word, 0, len(text))
 
 
 def _excerpts(text: str, words: Iterable[str], window: int) -> Iterator[tuple[str, str, str]]:
     """Each word, the passage around its first occurrence, and that passage without it."""
-    found, starts, ends, places = zip(*_located(text), strict=True)
+    found, starts, ends, places = zip(*(located := _located(text)), strict=True)
+    # Half an emoji, as left by a text cut short, would stop the tokenizer.
+    text = text.encode(errors="replace").decode()
     for word in words:
-        centre = places[found.index(word)]
+        centre = places[at := found.index(word)]
         first, last = bisect_left(places, centre - window), bisect(places, centre + window) - 1
-        excerpt = text[starts[first] : ends[last]]
-        # Half an emoji, as left by a text cut short, would stop the tokenizer.
-        excerpt = excerpt.encode(errors="replace").decode()
-        yield word, excerpt, " ".join(without(excerpt, word).split())
+        rest = _deleted(text, located[at : last + 1], word, starts[first], ends[last])
+        yield word, text[starts[first] : ends[last]], " ".join(rest.split())
 
 # %% ../../nbs/text/word_index.ipynb #b8bdc942
 class WordIndex:
@@ -76,17 +83,16 @@ class WordIndex:
 
     def __init__(self, texts: Iterable[str], words: Sequence[str] | None = None) -> None:
         self.texts = check_texts(texts)
-        counter = CountVectorizer(
-            analyzer=_words, binary=True, min_df=5, max_df=0.8, vocabulary=words, dtype=np.float64
-        )
-        try:
-            self.presence = counter.fit_transform(self.texts)
-        except ValueError as error:
-            raise InputError(
-                f"No word is in at least 5 of these {len(self.texts):,} texts and at most 80% of "
-                "them. Give more texts."
-            ) from error
-        self.words = pd.Index(counter.get_feature_names_out(), name="word")
+        counts, found = count_words(self.texts, _words, words)
+        self.presence, self.words = counts.sign(), pd.Index(found, name="word")
+        if words is None:
+            holders = self.presence.sum(0)
+            if not (kept := (holders >= 5) & (holders <= 0.8 * len(self.texts))).any():
+                raise InputError(
+                    f"No word is in at least 5 of these {len(self.texts):,} texts and at most 80% "
+                    "of them. Give more texts."
+                )
+            self.presence, self.words = self.presence[:, kept], self.words[kept]
 
     @cached_property
     def _by_word(self) -> Any:

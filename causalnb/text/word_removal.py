@@ -7,6 +7,7 @@ __all__ = ['RobustWordClassifier']
 
 # %% ../../nbs/text/word_removal.ipynb #2c3127e7
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ..core.devices import Device
-from ..core.errors import InputError, listing
+from ..core.errors import InputError, listing, require_aligned
 from ..core.saving import load_saved, save_model
 from .embeddings import Encoder
 from .spurious_words import removal_path
@@ -33,6 +34,7 @@ def _best_removal(
 ) -> list[str]:
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise InputError("Give validation as a pair: (texts, labels).")
+    require_aligned(texts=validation[0], labels=validation[1])
     index = WordIndex(validation[0], list(weights.index))
     labels = text_labels(validation[1], len(index.texts))
     if unknown := set(labels.tolist()) - set(weights.columns):
@@ -70,6 +72,7 @@ class RobustWordClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc
         judge: WordJudge | None = None,
     ) -> Self:
         """Remove the audit's suspects, or as many doubtful words as does best on `validation`."""
+        require_aligned(X=X, y=y)
         index = WordIndex(X)
         labels = class_labels(y, len(index.texts))
         weights, intercept = bag_of_words(index, labels)
@@ -77,13 +80,16 @@ class RobustWordClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc
         removed = audit.suspects
         if validation is not None:
             removed = _best_removal(audit, weights, intercept, validation)
+        elif not removed and (audit.words["verdict"] == "unclear").any():
+            warnings.warn(
+                "The matches are too few to show that any word is spurious, so none is removed. "
+                "Give more texts, or validation=, genuine= or judge=.",
+                stacklevel=2,
+            )
         weights.loc[removed] = 0.0
         self.audit_, self.removed_ = audit, removed
-        self.weights_, self.intercept_, self.classes_ = (
-            weights,
-            intercept,
-            weights.columns.to_numpy(),
-        )
+        self.weights_, self.intercept_ = weights, intercept
+        self.classes_ = weights.columns.to_numpy()
         return self
 
     def predict_proba(self, X: Iterable[str]) -> NDArray[Any]:

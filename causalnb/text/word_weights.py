@@ -23,7 +23,11 @@ def text_labels(labels: Iterable[Any], texts: int) -> NDArray[Any]:
     """One label for each text, as an array."""
     if isinstance(labels, str | pd.DataFrame) or not isinstance(labels, Iterable):
         raise InputError(f"Give a list or column of labels, not a {type(labels).__name__}.")
-    column = pd.Series([one.item() if getattr(one, "ndim", None) == 0 else one for one in labels])
+    values = labels.tolist() if isinstance(labels, pd.Series | np.ndarray) else labels
+    try:
+        column = pd.Series([x.item() if getattr(x, "ndim", None) == 0 else x for x in values])
+    except UnicodeEncodeError as error:
+        raise InputError(f"The label {error.object!a} holds half an emoji. Rename it.") from error
     if len(column) != texts:
         raise InputError(f"There are {texts:,} texts, but {len(column):,} labels.")
     if column.isna().any():
