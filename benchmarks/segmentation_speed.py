@@ -1,32 +1,26 @@
-"""CPU time of the random walk, mIoU and ContextSegmenter, on one thread.
+"""Segmentation
 
-No library offers CONTA or its walk. The walk is set beside SciPy's sparse matrices and beside the
-published way, which squares a dense matrix. Both skip absent classes, as ours does.
+No library offers CONTA or its walk. The walk is set beside SciPy's sparse matrices, and once beside the published way, which squares a dense matrix. Both skip absent classes, as ours does. The plain segmenter runs ResNet-18 in float32, walks with SciPy and enlarges every class's logits; it shares our two small networks and their training. Ours starts with an empty cache.
+
+Under 2x: WHY
 """
 
-import os
-import time
-from tempfile import TemporaryDirectory
-from unittest.mock import patch
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.metrics import jaccard_score
+from timing import cold, compare, section
+from torch.nn import functional
 
 from causalnb import ContextSegmenter, mean_iou, random_walk
+from causalnb.core.encoding import pixel_values
 from causalnb.core.models import load_model
+from causalnb.vision import segmentation
+from causalnb.vision.mask_task import Pictures, Task, colour_boundaries
 from causalnb.worlds.scene_drawing import draw_scenes
 from causalnb.worlds.scenes import OBJECTS, scene_world
-
-
-def timed(function, *arguments, repeats=1):
-    seconds = []
-    for _ in range(repeats):
-        start = time.process_time()
-        result = function(*arguments)
-        seconds.append(time.process_time() - start)
-    return result, min(seconds)
 
 
 def transposed_transitions(boundary: np.ndarray) -> sparse.dia_array:
@@ -84,70 +78,104 @@ def bincount_miou(predicted, true):
     return np.mean(counts.diagonal() / (counts.sum(0) + counts.sum(1) - counts.diagonal()))
 
 
-def sklearn_miou(predicted, true):
-    return jaccard_score(true.ravel(), predicted.ravel(), average="macro")
-
-
-def row(task, ours, peer, theirs, agreement):
-    print(f"| {task} | {ours:.3g} | {peer} | {theirs:.3g} | {theirs / ours:.1f}x | {agreement} |")
-
-
-def compare(task, function, peers, *arguments):
-    result, ours = timed(function, *arguments, repeats=3)
-    for name, peer in peers.items():
-        expected, theirs = timed(peer, *arguments, repeats=1 if peer in SLOW else 3)
-        row(
-            task, ours, name, theirs, f"differ by {np.abs(np.asarray(result - expected)).max():.0e}"
-        )
-
-
-SLOW = dense_walk, sklearn_miou
-
-
-def fit_and_predict(scenes, test, pixels, rounds):
-    with TemporaryDirectory() as cold, patch.dict(os.environ, CAUSALNB_CACHE=cold):
-        segmenter = ContextSegmenter(rounds=rounds, pixels=pixels, device="cpu")
-        _, fitting = timed(segmenter.fit, scenes.images, scenes.table[list(OBJECTS)])
-        masks, predicting = timed(segmenter.predict, test.images)
-    return fitting, 1000 * predicting / len(masks), mean_iou(masks, test.masks)
-
-
-def main():
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # or the dense products are many times slower
-    torch.manual_seed(0)
-    print(
-        "| Task | causalnb, s | Beside | Its time, s | Ratio | Agreement |\n|---|---|---|---|---|---|"
-    )
-    for images, cells in [(8, 32), (500, 32), (100, 128)]:
+def walks():
+    for images, cells, name, peer in [
+        (6, 28, "dense squaring", dense_walk),
+        (6, 28, "SciPy", scipy_walk),
+        (640, 64, "SciPy", scipy_walk),
+        (100, 128, "SciPy", scipy_walk),
+    ]:
         seeds = torch.rand(images, 8, cells, cells) * (torch.rand(images, 8, 1, 1) < 0.3)
-        peers = {"SciPy sparse": scipy_walk} | (
-            {"dense squaring": dense_walk} if images < 10 else {}
-        )
-        boundaries = torch.rand(images, cells, cells) ** 8
-        compare(f"Walk, {images} grids of {cells}²", random_walk, peers, seeds, boundaries)
-    world = scene_world()
-    for images, pixels in [(100, 64), (50, 512)]:
-        true = draw_scenes(world.sample(images), pixels).masks
-        peers = {"NumPy bincount": bincount_miou, "scikit-learn": sklearn_miou}
-        compare(f"mIoU, {images} masks of {pixels}²", mean_iou, peers, np.roll(true, 3, 2), true)
+        given = seeds, torch.rand(images, cells, cells) ** 8
+        ours, peers = partial(random_walk, *given), {name: partial(peer, *given)}
+        compare("`random_walk`", f"{images} grids of {cells}²", ours, peers)
 
-    print(
-        "\n| ContextSegmenter | Rounds | Fit, s | Predict, ms an image | mIoU |\n|---|---|---|---|---|"
+
+def scenes(images, pixels, seed):
+    return draw_scenes(scene_world().sample(images, seed), pixels, seed)
+
+
+def scores():
+    for images, pixels, copies in [(80, 72, 1), (20, 480, 50)]:
+        true = scenes(images, pixels, 7).masks
+        given = list(np.roll(true, 3, 2)) * copies, list(true) * copies
+        ours, peers = (
+            partial(mean_iou, *given),
+            {"NumPy `bincount`": partial(bincount_miou, *given)},
+        )
+        compare("`mean_iou`", f"{images * copies:,} masks of {pixels}²", ours, peers)
+
+
+@torch.no_grad()
+def plain_pictures(images, model, scale=None):
+    outputs = (
+        model.network(batch, output_hidden_states=True)
+        for batch in pixel_values(images, model).split(32)
     )
-    load_model("microsoft/resnet-18", "image", "cpu")
-    for images, pixels, rounds in [(100, 128, 3), (300, 256, 0)]:
-        scenes, test = (
-            draw_scenes(world.sample(rows, seed), pixels, seed)
-            for rows, seed in [(images, 1), (50, 2)]
-        )
-        figures = rounds, *fit_and_predict(scenes, test, pixels, rounds)
-        print(
-            "| {} scenes at {} pixels | {} | {:.1f} | {:.0f} | {:.1%} |".format(
-                images, pixels, *figures
-            )
-        )
+    features = torch.cat([output.hidden_states[-2] for output in outputs]).permute(0, 2, 3, 1)
+    if scale is None:
+        deviation, mean = torch.std_mean(features, (0, 1, 2))
+        scale = torch.stack([deviation + 0.01 * deviation.mean(), mean])
+    colours = functional.avg_pool2d(torch.tensor(images).permute(0, 3, 1, 2) / 255, 4)
+    return Pictures((features - scale[1]) / scale[0], colours, colour_boundaries(colours), scale)
+
+
+def plain_fit(images, labels, model, rounds, steps):
+    pictures = plain_pictures(images, model)
+    task = Task(pictures, torch.tensor(labels.to_numpy()).float(), steps=steps)
+    with mock.patch.object(segmentation, "random_walk", scipy_walk):
+        last = segmentation.context_loop(task, segmentation.one_round(task), rounds)[-1]
+
+    def predict(images):
+        batches = last.segmenter.in_batches(plain_pictures(images, model, pictures.scale))
+        enlarged = (functional.interpolate(b, images.shape[1:3], mode="bilinear") for b in batches)
+        return torch.cat([logits.max(1).indices for logits in enlarged]).numpy()
+
+    return predict
+
+
+def segmenter(model, images, new, rounds, pixels=128, steps=100):
+    train, test, fitted = scenes(images, pixels, images), scenes(new, pixels, new + 1), {}
+    given = train.images, train.table[list(OBJECTS)]
+    ours = ContextSegmenter(rounds=rounds, pixels=pixels, steps=steps, device="cpu")
+
+    def both_scores(*masks):
+        return "mIoU {:.1%} and {:.1%}".format(*(mean_iou(each, test.masks) for each in masks))
+
+    def fit_scores(_, predict):
+        fitted["plain"] = predict
+        return both_scores(cold(partial(ours.predict, test.images))(), predict(test.images))
+
+    compare(
+        f"`ContextSegmenter`: fit, `rounds={rounds}`",
+        f"{images:,} images of {pixels}²",
+        cold(partial(ours.fit, *given)),
+        {"plain version": partial(plain_fit, *given, model, rounds, steps)},
+        fit_scores,
+        warm_up=False,
+    )
+    compare(
+        "`ContextSegmenter`: predict",
+        f"{new} images of {pixels}²",
+        cold(partial(ours.predict, test.images)),
+        {"plain version": partial(fitted["plain"], test.images)},
+        both_scores,
+        warm_up=False,
+    )
+
+
+def segmenters():
+    model, few = load_model("microsoft/resnet-18", "image", "cpu", torch.float32), scenes(8, 64, 0)
+    warm_up = ContextSegmenter(rounds=0, pixels=64, steps=1, device="cpu")
+    cold(partial(warm_up.fit, few.images, ["a", "b"] * 4))()
+    segmenter(model, 60, 10, rounds=1)
+    segmenter(model, 600, 100, rounds=0)
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_flush_denormal(True)  # or the dense products are many times slower
+    torch.manual_seed(7)
+    section(__doc__)
+    walks()
+    scores()
+    segmenters()

@@ -1,132 +1,135 @@
-"""Answer ranking beside scikit-learn, SciPy and plain versions. Times are CPU time.
+"""Visual dialog
 
-The plain R3 compares every pair of options in one batched operation. The plain ranker is the same
-network and encoder, but encodes each option where it stands. Each distinct option stands in about
-five lists, as in the VisDial subsets. Both rankers start with an empty cache.
+Each round has 100 options. The plain R3 compares every pair of options in one batched operation. The plain rankers share our network and its training. One encodes each distinct text once with transformers, in float32 and sorted by length; the other encodes each option wherever it stands. Each distinct option is in about five lists, as in the VisDial subsets. Ours starts with an empty cache.
+
+Under 2x: WHY
 """
 
-import os
-import time
-from collections.abc import Callable
-from tempfile import TemporaryDirectory
-from typing import Any
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy.stats import rankdata
 from sklearn.metrics import ndcg_score
+from timing import cold, compare, gap, section
 
 from causalnb import AnswerRanker, ndcg, reciprocal_rank, relevance_loss
+from causalnb.core.models import load_model
+from causalnb.vision import dialog_encoding
 
 WORDS = ["yes", "no", "it", "is", "a", "red", "small", "dog", "man", "tree", "two", "maybe"]
 
 
-def timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
-    times = []
-    for _ in range(repeats):
-        with TemporaryDirectory() as cache:
-            os.environ["CAUSALNB_CACHE"] = cache
-            start = time.process_time()
-            answer = work()
-            times.append(time.process_time() - start)
-    return min(times), answer
-
-
-def compare(
-    task: str, peer: str, ours: Callable[[], Any], theirs: Callable[[], Any], repeats: int = 3
-) -> None:
-    (fast, a), (slow, b) = timed(ours, repeats), timed(theirs, repeats)
-    gap = np.abs(np.asarray(a) - np.asarray(b)).max()
-    print(
-        f"| {task} | {peer} | {1000 * fast:,.2f} | {1000 * slow:,.2f} | {slow / fast:.1f}x | {gap:.0e} |",
-        flush=True,
-    )
-
-
-def random_rounds(rounds: int) -> tuple[Any, Any, Any]:
+def random_rounds(rounds):
     random = np.random.default_rng(rounds)
     relevance = random.integers(1, 6, (rounds, 100)) / 5 * (random.random((rounds, 100)) < 0.12)
     relevance[:, 0] = 1
     return random.normal(size=(rounds, 100)), relevance, random.integers(100, size=rounds)
 
 
-def scores(rounds: int) -> None:
+def scores(rounds):
     s, r, correct = random_rounds(rounds)
-    counts = np.count_nonzero(r, 1)
+    counts, given = np.count_nonzero(r, 1), f"{rounds:,} rounds"
 
-    def scikit_learn() -> float:  # it takes one cut-off a call; ignoring ties is its fast path
+    def scikit_learn():  # it takes one cut-off a call; ignoring ties is its fast path
         parts = ((k, counts == k) for k in np.unique(counts))
         return sum(
             rows.mean() * ndcg_score(r[rows], s[rows], k=k, ignore_ties=True) for k, rows in parts
         )
 
     compare(
-        f"NDCG, {rounds:,} rounds",
-        "scikit-learn, ignoring ties",
-        lambda: ndcg(s, r).mean(),
-        scikit_learn,
+        "`ndcg`", given, lambda: ndcg(s, r).mean(), {"scikit-learn, ignoring ties": scikit_learn}
     )
-    compare(
-        f"MRR, {rounds:,} rounds",
-        "SciPy rankdata",
-        lambda: reciprocal_rank(s, correct),
-        lambda: 1 / rankdata(-s, axis=1)[np.arange(rounds), correct],
-    )
+    peers = {"SciPy `rankdata`": lambda: 1 / rankdata(-s, axis=1)[np.arange(rounds), correct]}
+    compare("`reciprocal_rank`", given, lambda: reciprocal_rank(s, correct), peers)
 
 
-def losses(rounds: int) -> None:
+def losses(rounds):
     s, r = (torch.tensor(values).float() for values in random_rounds(rounds)[:2])
     s.requires_grad_()
 
-    def pairwise() -> torch.Tensor:
+    def pairwise():
         rivals = (r[:, None] < r[..., None]) | torch.eye(100, dtype=torch.bool)
         return ((s[:, None].where(rivals, -1e4).logsumexp(-1) - s) * (r > 0)).sum()
 
     compare(
-        f"R3 and its gradient, {rounds} rounds",
-        "plain, all pairs",
+        "`relevance_loss` and its gradient",
+        f"{rounds:,} rounds",
         lambda: torch.autograd.grad(relevance_loss(s, r).sum(), s)[0],
-        lambda: torch.autograd.grad(pairwise(), s)[0],
+        {"all pairs": lambda: torch.autograd.grad(pairwise(), s)[0]},
     )
 
 
-def random_dialogs(rounds: int) -> pd.DataFrame:
+def random_dialogs(rounds):
+    """The chosen option repeats the question."""
     random = np.random.default_rng(rounds)
     pool = [" ".join(random.choice(WORDS, random.integers(3, 6))) for _ in range(20 * rounds)]
     options = [random.choice(pool, 100, replace=False).tolist() for _ in range(rounds)]
-    return pd.DataFrame(
-        {
-            "dialog": np.arange(rounds) // 10,
-            "question": pool[:rounds],
-            "options": options,
-            "correct": 0,
-        }
+    table = {"question": [listed[0] for listed in options], "options": options, "correct": 0}
+    return pd.DataFrame({"dialog": np.arange(rounds) // 10, **table})
+
+
+@torch.no_grad()
+def plain_encoding(texts, model, device):
+    network, tokenizer = load_model(model, "text", device, torch.float32)
+    order, means = np.argsort(list(map(len, texts))), []
+    for start in range(0, len(texts), 64):
+        part = [texts[row] for row in order[start : start + 64]]
+        batch = tokenizer(part, padding=True, return_tensors="pt")
+        mask = batch["attention_mask"][..., None]
+        means.append((network(**batch).last_hidden_state * mask).sum(1) / mask.sum(1))
+    return torch.cat(means).numpy()[order.argsort()]
+
+
+def plainly(call):
+    return mock.patch.object(dialog_encoding, "encode_texts", plain_encoding)(lambda: call())
+
+
+def chances(ranker, dialogs):
+    return torch.tensor(np.stack(ranker.decision_function(dialogs))).softmax(1)
+
+
+def ranking(rounds):
+    dialogs, new, warm_up = random_dialogs(rounds), random_dialogs(rounds + 2), rounds < 50
+    ranked = {}
+
+    def fit():
+        return AnswerRanker(epochs=3, device="cpu").fit(dialogs)
+
+    def held_out(ours, theirs):
+        ranked["ours"], few = ours, new[:3]
+        both = cold(partial(ours.score, few))(), plainly(partial(theirs.score, few))()
+        return "held-out MRR {:.2f} and {:.2f}".format(*both)
+
+    name, peer = "`AnswerRanker`", "each distinct text once"
+    compare(
+        f"{name}: fit",
+        f"{rounds} rounds",
+        cold(fit),
+        {peer: plainly(fit)},
+        held_out,
+        warm_up=warm_up,
     )
-
-
-def ranking(ranker: AnswerRanker, rounds: int) -> None:
-    dialogs = random_dialogs(rounds)
-
-    # Trailing spaces make every option distinct, and the tokenizer drops them.
-    options = dialogs["options"].explode()
-    spaced = options + options.groupby(options.to_numpy()).cumcount().map(" ".__mul__)
-    unshared = dialogs.assign(options=spaced.groupby(level=0).agg(list))
-
-    def chances(table: pd.DataFrame) -> torch.Tensor:
-        return torch.tensor(np.stack(ranker.decision_function(table))).softmax(1)
-
-    task = f"AnswerRanker, {rounds} rounds of 100 options"
-    compare(task, "plain ranker", lambda: chances(dialogs), lambda: chances(unshared), repeats=1)
+    rank = partial(chances, ranked["ours"], new)
+    peers = [(peer, plainly(rank))]
+    if warm_up:  # trailing spaces make every option distinct, and the tokenizer drops them
+        options = new["options"].explode()
+        spaced = options + options.groupby(options.to_numpy()).cumcount().map(" ".__mul__)
+        unshared = new.assign(options=spaced.groupby(level=0).agg(list))
+        peers.append(
+            ("each option where it stands", cold(partial(chances, ranked["ours"], unshared)))
+        )
+    for peer in peers:
+        compare(f"{name}: rank", f"{len(new)} rounds", cold(rank), dict([peer]), gap, warm_up=False)
 
 
 if __name__ == "__main__":
-    print("| Task | Peer | causalnb (ms) | Peer (ms) | Speed-up | Largest difference |")
-    print("|---|---|--:|--:|--:|--:|")
-    for size in (100, 20_000):
+    section(__doc__)
+    for size in (150, 100_000):
         scores(size)
-    for size in (12, 512):
+    for size in (16, 1280):
         losses(size)
-    fitted = AnswerRanker(epochs=1, device="cpu").fit(random_dialogs(8))
-    for size in (10, 120):
-        ranking(fitted, size)
+    for size in (12, 120):
+        ranking(size)

@@ -8,6 +8,8 @@ import pytest
 import torch
 from few_shot_loops import loop_over_episodes, merged, prepare
 from scipy.special import softmax
+from scipy.stats import chisquare
+from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import normalize
@@ -258,3 +260,27 @@ def test_cuda_agrees_with_the_cpu(head):
         alone = classifier.fit(features[:16], y[:16]).predict_proba(features)
         answers.append(np.r_[batched.ravel(), alone.ravel()])
     assert np.allclose(*answers, atol=1e-3)
+
+
+def test_the_base_classifier_is_a_converged_logistic_regression():
+    rows, labels = (part[:300] for part in load_digits(return_X_y=True))
+    scaled = (rows - rows.mean(0)) / rows.var(0).sum() ** 0.5
+    best = LogisticRegression(C=1e4 / 300, class_weight="balanced", tol=1e-7, max_iter=999)
+    logits = BaseClasses.from_features(rows, labels).logits(torch.tensor(rows))
+    assert (
+        np.abs(logits.softmax(1).numpy() - best.fit(scaled, labels).predict_proba(scaled)).max()
+        < 0.03
+    )
+
+
+def test_every_order_of_a_class_s_rows_is_as_likely():
+    episodes = sample_episodes([0] * 4 + [1] * 3, ways=2, queries=2, episodes=6000)
+    rows = np.concatenate([episodes.support, episodes.query], 2).reshape(-1, 3)
+    orders, counts = np.unique(rows, axis=0, return_counts=True)
+    assert len(orders) == 24 + 6 and chisquare(counts, [250] * 24 + [1000] * 6).pvalue > 0.001
+
+
+@pytest.mark.parametrize("fit", [IFSLClassifier().fit, BaseClasses.from_features])
+def test_features_and_labels_in_different_orders_are_refused(fit):
+    with pytest.raises(InputError, match="different indexes"):
+        fit(pd.DataFrame(X)[::-1], pd.Series(y))

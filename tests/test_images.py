@@ -74,6 +74,7 @@ def test_an_unreadable_image_is_named(tmp_path, damage):
         ("cat.jpg", "list of images"),
         ([], "one or more"),
         ({"a.png", "b.png"}, "no order"),
+        ({"a.png": RGB}, "not a dict"),
         ([RGB.transpose(2, 0, 1)], "shape is"),
         ([RGB * np.nan], "between 0 and 1"),
         ([None], "image 0"),

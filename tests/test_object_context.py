@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy import special
 from scipy.stats import chi2_contingency
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -510,3 +511,44 @@ def test_cuda_agrees_with_the_cpu():
     assert np.allclose(
         features_of(PICTURES, device="cuda"), expected, atol=0.05 * np.abs(expected).max()
     )
+
+
+def test_colliders_equal_a_loop_over_all_triples():
+    random = np.random.default_rng(0)
+    held = random.random((2000, 26)) < np.where(random.random((2000, 1)) < 0.5, 0.05, 0.3)
+    held[:, 3], held[:, 25] = held[:, 0] | held[:, 1], held[:, 23] | held[:, 24]
+    boxes = pd.DataFrame(np.argwhere(held), columns=["image", "label"])
+
+    def g(x, y, rows=slice(None)):
+        cells = np.bincount(2 * held[rows, x] + held[rows, y], minlength=4).reshape(2, 2)
+        expected = np.outer(cells.sum(1), cells.sum(0)) / cells.sum()
+        return 2 * special.rel_entr(cells, expected).sum() * np.sign((cells - expected)[1, 1])
+
+    needed, expected = special.chdtri(2, 0.01 / (26 * 25 * 12)), {}
+    for z in range(26):
+        linked = [x for x in range(26) if x != z and g(x, z) > special.chdtri(1, 0.01)]
+        for x, y in itertools.combinations(linked, 2):
+            if (inside := g(x, y, held[:, z])) >= -needed:
+                continue
+            if (gain := -inside + abs(g(x, y, ~held[:, z])) - abs(g(x, y))) > needed:
+                expected[x, y, z] = gain / (4000 * np.log(2))
+    found = find_colliders(boxes, images=2000).set_index(["first", "second", "collider"])["gain"]
+    assert {(0, 1, 3), (23, 24, 25)} <= set(expected) and dict(found) == pytest.approx(expected)
+
+
+def test_padded_neighbours_may_have_any_label():
+    network, regions, labels = ContextNetwork(4, 3), torch.rand(2, 2, 4), torch.tensor([0, 1])
+    paired = torch.tensor([[True, False], [True, True]])
+    losses = [
+        context_losses(
+            network, regions[:, 0], labels, regions, torch.tensor([[1, pad], [2, 0]]), paired
+        )
+        for pad in (0, -1, -100)
+    ]
+    assert losses[0] == losses[1] == losses[2]
+
+
+def test_features_and_labels_in_different_orders_are_refused():
+    features = pd.DataFrame(np.eye(len(BOXES)))[::-1]
+    with pytest.raises(InputError, match="different indexes"):
+        ContextFeatures().fit(features, BOXES["label"], BOXES["image"])

@@ -344,3 +344,9 @@ def test_cuda_agrees_with_the_cpu():
     options = {"strata": [0, 1] * 16, "masks": dict(enumerate(MASKS[:8]))}
     cpu, cuda = (small(device=d, steps=100).fit(IMAGES, LABELS, **options) for d in ("cpu", "cuda"))
     assert mean_iou(cuda.predict(IMAGES), cpu.predict(IMAGES)) > 0.85
+
+
+def test_black_and_white_predictions_are_refused():
+    true = np.eye(4, dtype=np.uint8)
+    with pytest.raises(InputError, match="predicted masks hold only 0 and 255"):
+        mean_iou([255 * true], [true])

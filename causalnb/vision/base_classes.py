@@ -12,32 +12,34 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from sklearn.preprocessing import normalize
+from scipy.sparse import csc_array
 from sklearn.utils import check_array
 from torch import Tensor, nn
 
 from ..core.devices import Device, on_host, resolve_device
-from ..core.errors import InputError
-from .episode_heads import fit_heads
+from ..core.errors import InputError, require_aligned
 from .feature_tables import full_precision, number_labels, refusing
 
 # %% ../../nbs/vision/base_classes.ipynb #04ed5a6c
 @full_precision()
 def _fit_classifier(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    centre = features.mean(0)
-    spread = (features - centre).square().sum(1).mean().sqrt().clamp(min=1e-12)
-    heads = fit_heads(
-        ((features - centre) / spread)[None, None],
-        labels,
-        classes,
-        head="linear",
-        merge="geometric",
-        scale=100.0,
-        steps=200,
-        squared_length=1.0,
-    )
-    weight = heads.weight[0, 0] / spread
-    return weight, heads.bias[0, 0] - weight @ centre
+    (rows, width), decay = features.shape, 1e-4
+    inputs = features - (centre := features.mean(0))
+    inputs /= (spread := (inputs.norm(dim=1).norm() / rows**0.5).clamp(min=1e-12))
+    shares, own = 1 / (classes * labels.bincount()[labels, None]), labels[:, None]
+    fitted, constant = inputs.new_zeros(classes, width + 1), width**-0.5
+    weight, bias = fitted[:, :-1], fitted[:, -1]
+
+    def loss() -> Tensor:
+        logs = torch.addmm(constant * bias, inputs, weight.T).log_softmax(1)
+        errors = (logs.exp() * shares).scatter_add_(1, own, -shares)
+        of_weight = torch.addmm(weight, errors.T, inputs, beta=decay)
+        fitted.grad = torch.column_stack([of_weight, constant * errors.sum(0)])
+        return decay / 2 * weight.square().sum() - (shares * logs.gather(1, own)).sum()
+
+    options = {"tolerance_change": 1e-5, "history_size": 10, "line_search_fn": "strong_wolfe"}
+    torch.optim.LBFGS([fitted], max_iter=200, tolerance_grad=0, **options).step(loss)
+    return weight / spread, constant * bias - weight @ centre / spread
 
 # %% ../../nbs/vision/base_classes.ipynb #eeb35d97
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,13 +86,14 @@ class BaseClasses:
         `classifier` is the pretrained last layer, with its classes in the sorted order of
         `labels`. Without it, one is fitted.
         """
+        require_aligned(features=features, labels=labels)
         with refusing():
             rows = np.ascontiguousarray(check_array(on_host(features), dtype=np.float32))
         names, codes = number_labels("labels", labels, len(rows))
         if len(names) < 2:
             raise InputError("The labels hold only one base class. Give two or more.")
-        sums = np.zeros((len(names), rows.shape[1]))
-        np.add.at(sums, codes, normalize(rows))
+        shares = 1 / np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-12)
+        sums = csc_array((shares, codes, np.arange(len(rows) + 1))) @ rows
         if classifier is None:
             place = resolve_device(device)
             weight, bias = _fit_classifier(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from ..core.errors import InputError, listing, require_known
 
@@ -28,6 +29,10 @@ def box_column(boxes: pd.DataFrame, name: Hashable) -> pd.Series:
 
 def number_values(values: pd.Series, what: str) -> tuple[NDArray[np.intp], pd.Index]:
     """Each value's position among the distinct values, and those values in order."""
+    ids = values.to_numpy() if values.dtype == np.intp else np.empty(0, np.intp)
+    if len(ids) and ids.min() >= 0 and ids.max() < 4 * len(ids):  # small ids need no hashing
+        used = np.bincount(ids) > 0
+        return (used.cumsum() - 1)[ids], pd.Index(np.flatnonzero(used))
     if values.dtype == object and pd.api.types.infer_dtype(values) != "string":
         # A detector's labels are tensors, and equal tensors do not hash alike.
         values = values.map(lambda one: one.item() if getattr(one, "ndim", None) == 0 else one)
@@ -60,6 +65,14 @@ class Presence(NamedTuple):
     label: NDArray[np.intp]
     images: pd.Index
     labels: pd.Index
+    owner: NDArray[np.intp]  # the image of each box
+
+    def matrix(self) -> csr_array:
+        """Ones and zeros: `[images, labels]`."""
+        starts = np.zeros(len(self.images) + 1, np.int32)
+        np.bincount(self.image, minlength=len(self.images)).cumsum(out=starts[1:])
+        entries = np.ones(len(self.label)), self.label.astype(np.int32), starts
+        return csr_array(entries, (len(self.images), len(self.labels)))
 
 
 def read_presence(boxes: pd.DataFrame, image: Hashable, label: Hashable) -> Presence:
@@ -72,10 +85,12 @@ def read_presence(boxes: pd.DataFrame, image: Hashable, label: Hashable) -> Pres
             f"Column {label!r} has {len(labels):,} labels, and the limit is {MAX_LABELS:,}. "
             "Leave out or merge the rare ones."
         )
-    entries = np.sort(picture * len(labels) + kind)
-    entries = entries[np.diff(entries, prepend=-1) > 0]
-    owner = entries // len(labels)
-    return Presence(owner, entries - owner * len(labels), images, labels)
+    entries = picture * len(labels) + kind
+    entries = entries.astype(np.min_scalar_type(len(images) * len(labels) + 2**16))  # sorts faster
+    entries.sort()
+    entries = entries.compress(np.append(True, entries[1:] != entries[:-1])).astype(np.intp)
+    holder = entries // len(labels)
+    return Presence(holder, entries - holder * len(labels), images, labels, picture)
 
 # %% ../../nbs/vision/box_tables.ipynb #c0471549
 def read_corners(boxes: pd.DataFrame, corners: Sequence[Hashable]) -> NDArray[np.float64]:

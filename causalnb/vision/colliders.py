@@ -6,30 +6,73 @@
 __all__ = ['find_colliders']
 
 # %% ../../nbs/vision/colliders.ipynb #05d040d7
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterator
+from itertools import pairwise
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
-from scipy.special import chdtri, xlogy
+from scipy.special import chdtri
 
 from ..core.errors import InputError, require_count
 from ..core.progress import progress
-from .box_tables import read_presence
+from .box_tables import Presence, read_presence
 
 # %% ../../nbs/vision/colliders.ipynb #a6ef49c7
-def _g_statistics(together: NDArray[Any], images: float) -> NDArray[Any]:
-    def term(count: Any) -> Any:
-        return xlogy(count, count)
+_Array: TypeAlias = NDArray[Any]
 
-    each = together.diagonal()
-    only = each[:, None] - together
-    cells = term(together) + term(only) + term(only.T) + term(images - only - each)
-    margins = term(each) + term(images - each)
-    sign = np.sign(images * together - np.outer(each, each))
-    return np.asarray(2 * sign * (cells - margins[:, None] - margins + term(images)))
+
+def _g_statistics(both: _Array, first: _Array, second: _Array, images: Any) -> _Array:
+    def terms(*counts: Any) -> Any:
+        return sum(count * np.log(np.maximum(count, 1)) for count in counts)
+
+    cells = terms(both, first - both, second - both, images - first - second + both, images)
+    margins = terms(first, images - first, second, images - second)
+    return np.asarray(2 * np.sign(images * both - first * second) * (cells - margins))
+
+# %% ../../nbs/vision/colliders.ipynb #b8a2c3f6
+def _triples(candidate: _Array, label: _Array) -> Iterator[tuple[_Array, _Array, _Array]]:
+    """Each two labels that are linked to one candidate, and that candidate. Links are sorted."""
+    starts = np.unique(candidate.searchsorted(candidate[::256]))
+    for start, end in progress(list(pairwise([*starts, len(label)])), "Screening labels"):
+        z, linked = candidate[start:end], label[start:end]
+        x, y = np.triu(z[:, None] == z, 1).nonzero()
+        yield linked[x], linked[y], z[x]
+
+
+def _as_bits(presence: Presence) -> _Array:
+    words = len(presence.images) // 64 + 1
+    bits = np.zeros(len(presence.labels) * words, np.int64)
+    np.add.at(bits, presence.label * words + (presence.image >> 6), 1 << (presence.image & 63))
+    return bits.view(np.uint64).reshape(-1, words)
+
+
+def _with_all(bits: _Array, triples: _Array) -> _Array:
+    parts = np.array_split(triples, 1 + triples.shape[1] * bits.shape[1] // 2**15, axis=1)
+    counts = [np.bitwise_count(bits[x] & bits[y] & bits[z]).sum(1, float) for x, y, z in parts]
+    return np.concatenate(counts)
+
+# %% ../../nbs/vision/colliders.ipynb #5c1e07ab
+def _screen(presence: Presence, images: int, alpha: float) -> _Array:
+    """The first, the second, the collider and the gain in G: `[4, flagged triples]`."""
+    present, kinds, bits = presence.matrix(), len(presence.labels), _as_bits(presence)
+    together = (present.T.tocsr() @ present).toarray()
+    each, (z, x) = together.diagonal(), together.nonzero()
+    linked = (_g_statistics(together[z, x], each[z], each[x], images) > chdtri(1, alpha)) & (z != x)
+    needed = chdtri(2, alpha / max(kinds * (kinds - 1) * (kinds - 2) / 2, 1))
+    groups, found = _triples(z[linked], x[linked]), [np.empty((4, 0))]
+    for x, y, z in groups:
+        with_z = np.array([together[z, x], together[z, y], each[z]])
+        fewest = np.maximum(with_z[0] + with_z[1] - with_z[2], 0)
+        possible = _g_statistics(fewest, *with_z) < -needed
+        x, y, z = triples = np.array([x, y, z])[:, possible]
+        with_z = np.vstack([_with_all(bits, triples), with_z[:, possible]])
+        overall = np.array([together[x, y], each[x], each[y], np.full(len(x), images)])
+        inside, outside, before = _g_statistics(*np.stack([with_z, overall - with_z, overall], 1))
+        gain = abs(inside) + abs(outside) - abs(before)
+        found.append(np.vstack([triples, gain])[:, (inside < -needed) & (gain > needed)])
+    return np.hstack(found)
 
 # %% ../../nbs/vision/colliders.ipynb #fd841863
 def find_colliders(
@@ -67,23 +110,8 @@ def find_colliders(
     presence = read_presence(boxes, image, label)
     images = len(presence.images) if images is None else images
     require_count("images", images, least=len(presence.images))
-    labels, kinds = presence.labels, len(presence.labels)
-    present = csr_array((np.ones(len(presence.image)), (presence.image, presence.label)))
-    holders = present.T.tocsr()
-    together = (holders @ present).toarray()
-    dependence = _g_statistics(together, images)
-    np.fill_diagonal(dependence, 0)
-    needed = chdtri(2, alpha / max(kinds * (kinds - 1) * (kinds - 2) / 2, 1))
-    found = []
-    for z in progress(range(kinds), "Screening labels"):
-        linked = np.flatnonzero(dependence[z] > chdtri(1, alpha))
-        part = present[holders.indices[holders.indptr[z] : holders.indptr[z + 1]]][:, linked]
-        with_z, block = (part.T @ part).toarray(), np.ix_(linked, linked)
-        inside = _g_statistics(with_z, together[z, z])
-        outside = _g_statistics(together[block] - with_z, images - together[z, z])
-        gain = abs(inside) + abs(outside) - abs(dependence[block])
-        for x, y in np.argwhere(np.triu((inside < -needed) & (gain > needed), 1)):
-            bits = gain[x, y] / (2 * images * np.log(2))
-            found.append((labels[linked[x]], labels[linked[y]], labels[z], bits))
-    table = pd.DataFrame(found, columns=["first", "second", "collider", "gain"])
-    return table.sort_values("gain", ascending=False, ignore_index=True)
+    x, y, z, gain = _screen(presence, images, alpha)
+    order = np.argsort(-gain, kind="stable")
+    names = {"first": x, "second": y, "collider": z}
+    table = {name: presence.labels[label[order].astype(int)] for name, label in names.items()}
+    return pd.DataFrame(table | {"gain": gain[order] / (2 * images * np.log(2))})

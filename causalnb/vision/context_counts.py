@@ -8,7 +8,7 @@ __all__ = ['MAX_PAIRS', 'MAX_SCENES', 'context_by_neighbour', 'context_by_scene'
 # %% ../../nbs/vision/context_counts.ipynb #8b30be97
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -27,35 +27,28 @@ _Tables: TypeAlias = tuple[_Array, _Array, _Array]
 
 class _Pairs:
     def __init__(self, presence: Presence, only: int | None = None) -> None:
-        self.presence, labels = presence, len(presence.labels)
-        self.kinds = np.bincount(presence.image, minlength=len(presence.images))
-        rows = (
-            np.arange(len(presence.label))
-            if only is None
-            else np.flatnonzero(presence.label == only)
-        )
+        self.presence, labels, present = presence, len(presence.labels), presence.matrix()
+        self.kinds = np.diff(present.indptr).astype(np.intp)
+        rows = slice(None) if only is None else presence.label == only
         self.shape = labels if only is None else 1, labels
         self.centre, self.centre_image = presence.label[rows] - (only or 0), presence.image[rows]
-        others = self.kinds[self.centre_image] - 1
-        if others.sum() > MAX_PAIRS:
+        self.itself = slice(only, None, labels + 1)
+        kinds = self.kinds[self.centre_image]
+        if (pairs := kinds.sum() - len(kinds)) > MAX_PAIRS:
             raise InputError(
-                f"These images hold {others.sum():,} pairs of labels, and the limit is "
+                f"These images hold {pairs:,} pairs of labels, and the limit is "
                 f"{MAX_PAIRS:,}. Use a sample of the images, or fewer labels."
             )
-        self.others, first = others, (self.kinds.cumsum() - self.kinds)[self.centre_image]
-        other = self.spread(first - others.cumsum() + others)
-        other += np.arange(len(other))
-        other += other >= self.spread(rows)  # step over the centre itself
-        self.cell = presence.label[other]
-        self.cell += self.spread(self.centre * labels)
-        self.together = self.total()
+        self.cells = present[self.centre_image]
+        self.cells.resize(len(kinds), self.shape[0] * labels)
+        self.cells.indices += np.repeat((self.centre * labels).astype(np.int32), kinds)
+        self.by_cell = self.cells.T
 
-    def spread(self, values: _Array) -> _Array:
-        """From a value for each centre to one for each of its pairs."""
-        return np.repeat(values, self.others)
-
-    def total(self, values: _Array | None = None) -> _Array:
-        return np.bincount(self.cell, values, self.shape[0] * self.shape[1]).reshape(self.shape)
+    def total(self, values: _Array) -> _Array:
+        """From a value for each centre in each image to their sum in each cell."""
+        sums: _Array = self.by_cell @ values
+        sums[self.itself] = 0
+        return sums.reshape(self.shape)
 
 # %% ../../nbs/vision/context_counts.ipynb #3af39779
 def _ratio(top: _Array, bottom: _Array, otherwise: float = np.nan) -> _Array:
@@ -71,57 +64,48 @@ def _stratum_weights(trials: _Array, sizes: _Array, usable: _Array) -> tuple[_Ar
     return _ratio(prior, trials, 0), kept
 
 # %% ../../nbs/vision/context_counts.ipynb #04069ed1
-def _by_neighbour(least: int, pairs: _Pairs, copies: _Array) -> _Tables:
+def _by_neighbour(least: int, pairs: _Pairs, copies: _Array, together: _Array) -> _Tables:
     presence, thirds = pairs.presence, np.maximum(pairs.kinds - 2, 0)
-    counted, beside = copies[pairs.centre_image], thirds[pairs.centre_image]
-    trials = pairs.total(pairs.spread(counted * beside))
+    trials = pairs.total((copies * thirds)[pairs.centre_image])
     triples = (copies * thirds * (pairs.kinds - 1))[presence.image]
     sizes = np.bincount(presence.label, triples, len(presence.labels))
-    usable = (trials > 0) if least == 1 else pairs.total(pairs.spread(beside > 0)) >= least
+    usable = (trials > 0) if least == 1 else pairs.total(thirds[pairs.centre_image] > 0) >= least
     weights, kept = _stratum_weights(trials, sizes, usable)
-    own, of_all = weights.ravel()[pairs.cell], np.zeros(len(counted))
-    some = pairs.others > 0
-    of_all[some] = np.add.reduceat(own, (pairs.others.cumsum() - pairs.others)[some])
-    of_thirds = np.subtract(pairs.spread(of_all), own, out=own)
-    of_thirds *= pairs.spread(counted)
-    do = _ratio(pairs.total(of_thirds), kept)
+    of_all = pairs.total(copies[pairs.centre_image] * (pairs.cells @ weights.ravel()))
+    do = _ratio((of_all - weights * together).clip(0), kept)
     return _ratio(trials, trials.sum(1, keepdims=True)), do, 1 - kept[:, 0]
 
 
-def _by_scene(scene: _Array, least: int, pairs: _Pairs, copies: _Array) -> _Tables:
-    sizes = np.bincount(scene, copies)
+def _by_scene(
+    scene: _Array, least: int, pairs: _Pairs, copies: _Array, together: _Array
+) -> _Tables:
+    sizes, counted = np.bincount(scene, copies), copies[pairs.centre_image]
     cell = pairs.centre * len(sizes) + scene[pairs.centre_image]
     trials, images = (
         np.bincount(cell, each, pairs.shape[0] * len(sizes)).reshape(-1, len(sizes))
-        for each in (copies[pairs.centre_image], None)
+        for each in (counted, None)
     )
     weights, kept = _stratum_weights(trials, sizes, images >= least)
-    counted = copies[pairs.centre_image]
-    do = _ratio(pairs.total(pairs.spread(counted * weights.ravel()[cell])), kept)
-    return (
-        _ratio(pairs.total(pairs.spread(counted)), trials.sum(1, keepdims=True)),
-        do,
-        1 - kept[:, 0],
-    )
+    do = _ratio(pairs.total(counted * weights.ravel()[cell]), kept)
+    return _ratio(together, trials.sum(1, keepdims=True)), do, 1 - kept[:, 0]
 
 # %% ../../nbs/vision/context_counts.ipynb #17d183b0
-_Count: TypeAlias = Callable[[_Pairs, _Array], _Tables]
+_Count: TypeAlias = Callable[[_Pairs, _Array, _Array], _Tables]
 
 
 def _resample(presence: Presence, count: _Count, centre: int, draws: int, seed: int) -> _Array:
     pairs, images = _Pairs(presence, centre), len(presence.images)
-    random = np.random.default_rng(seed)
-    return np.array(
-        [
-            count(pairs, np.bincount(random.integers(images, size=images), minlength=images))[:2]
-            for _ in progress(range(draws), "Resampling images")
-        ]
-    )[:, :, 0]
+    random, drawn = np.random.default_rng(seed), []
+    for _ in progress(range(draws), "Resampling images"):
+        copies = np.bincount(random.integers(images, size=images), minlength=images)
+        drawn.append(count(pairs, copies, pairs.total(copies[pairs.centre_image]))[:2])
+    return np.array(drawn)[:, :, 0]
 
 
 def _context(presence: Presence, count: _Count, measure: str) -> ObjectContext:
     pairs = _Pairs(presence)
-    see, do, dropped = count(pairs, np.ones(len(presence.images)))
+    together = pairs.total(np.ones(len(pairs.centre)))
+    see, do, dropped = count(pairs, np.ones(len(presence.images)), together)
     for table in (see, do):
         np.fill_diagonal(table, np.nan)
     centres, neighbours = presence.labels.rename("centre"), presence.labels.rename("neighbour")
@@ -130,7 +114,7 @@ def _context(presence: Presence, count: _Count, measure: str) -> ObjectContext:
         framed(see),
         framed(do),
         pd.Series(dropped.clip(0), centres, name="dropped"),
-        framed(pairs.together),
+        framed(together.astype(np.int64)),
         measure,
         partial(_resample, presence, count),
     )
@@ -190,24 +174,36 @@ def _column_or_series(boxes: pd.DataFrame, scene: pd.Series, image: Hashable) ->
     return scene
 
 
-def _scene_of_each_image(boxes: pd.DataFrame, scene: Any, image: Hashable) -> pd.Series:
-    if isinstance(scene, pd.Series):
-        scene = _column_or_series(boxes, scene, image)
-    if isinstance(scene, Mapping | pd.Series):
-        scenes = pd.Series(scene)
-    elif isinstance(scene, Hashable):
-        pairs = pd.DataFrame({"image": box_column(boxes, image), "scene": box_column(boxes, scene)})
-        scenes = pairs.drop_duplicates().set_index("image")["scene"]
-    else:
-        raise InputError("scene must be a column's name, or a Series or dict from image to scene.")
+def _refuse_scenes(images: pd.Index, fault: str) -> NoReturn:
+    raise InputError(f"Images {listing(images.unique())} have {fault} scene. Give each image one.")
+
+
+def _scenes_in_column(column: pd.Series, presence: Presence) -> tuple[_Array, pd.Index]:
+    """The number of each image's scene, and the images."""
+    owner, images = presence.owner, presence.images
+    try:
+        of_box = pd.factorize(column)[0]
+    except TypeError as error:
+        raise InputError(f"Each scene must be a single string or number: {error}") from error
+    if of_box.min() < 0:
+        _refuse_scenes(images[owner[of_box < 0]], "no")
+    of_image = np.empty(len(images), np.intp)
+    of_image[owner] = of_box
+    if (differs := of_image[owner] != of_box).any():
+        _refuse_scenes(images[owner[differs]], "more than one")
+    return of_image, images
+
+
+def _scenes_by_image(scenes: pd.Series, presence: Presence) -> tuple[_Array, pd.Index]:
+    """The same, with the images that have no boxes last."""
     if scenes.index.has_duplicates:
-        twice = scenes.index[scenes.index.duplicated()].unique()
-        raise InputError(f"Images {listing(twice)} have more than one scene. Give each image one.")
-    if scenes.hasnans:
-        raise InputError(f"Images {listing(scenes.index[scenes.isna()])} have no scene.")
-    return scenes
+        _refuse_scenes(scenes.index[scenes.index.duplicated()], "more than one")
+    images = presence.images.append(scenes.index.difference(presence.images, sort=False))
+    if (scenes := scenes.reindex(images)).hasnans:
+        _refuse_scenes(images[scenes.isna()], "no")
+    return number_values(scenes, "scene")[0], images
 
-
+# %% ../../nbs/vision/context_counts.ipynb #9f497941
 def context_by_scene(
     boxes: pd.DataFrame,
     scene: Hashable | Mapping[Any, Any] | pd.Series,
@@ -237,12 +233,15 @@ def context_by_scene(
     """
     require_count("min_images", min_images)
     presence = read_presence(boxes, image, label)
-    scenes = _scene_of_each_image(boxes, scene, image)
-    if len(unknown := presence.images.difference(scenes.index, sort=False)):
-        raise InputError(f"Images {listing(unknown)} have no scene.")
-    images = presence.images.append(scenes.index.difference(presence.images, sort=False))
-    codes, distinct = number_values(scenes.reindex(images), "scene")
-    if len(distinct) > MAX_SCENES:
-        raise InputError(f"There are {len(distinct):,} scenes, and the limit is {MAX_SCENES:,}.")
+    if isinstance(scene, pd.Series):
+        scene = _column_or_series(boxes, scene, image)
+    if isinstance(scene, Mapping | pd.Series):
+        codes, images = _scenes_by_image(pd.Series(scene), presence)
+    elif isinstance(scene, Hashable):
+        codes, images = _scenes_in_column(box_column(boxes, scene), presence)
+    else:
+        raise InputError("scene must be a column's name, or a Series or dict from image to scene.")
+    if codes.max() >= MAX_SCENES:
+        raise InputError(f"There are {codes.max() + 1:,} scenes, and the limit is {MAX_SCENES:,}.")
     count = partial(_by_scene, codes, min_images)
     return _context(presence._replace(images=images), count, "chance that y is in the picture")

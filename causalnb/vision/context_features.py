@@ -6,6 +6,7 @@
 __all__ = ['draw_pairs', 'ContextFeatures']
 
 # %% ../../nbs/vision/context_features.ipynb #8b30d3bd
+import math
 import os
 from collections.abc import Hashable, Iterable
 from pathlib import Path
@@ -20,7 +21,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from ..core.devices import Device, evaluating, on_host, resolve_device, seeded
-from ..core.errors import InputError, require_count, require_known
+from ..core.errors import InputError, require_aligned, require_count, require_known
 from ..core.processes import divisible
 from ..core.saving import load_saved, save_model
 from ..core.training import train
@@ -69,14 +70,11 @@ def _narrowed(entries: Tensor) -> Tensor:
 
 # %% ../../nbs/vision/context_features.ipynb #d142aa5c
 def _optimizer(network: ContextNetwork, rate: float = 3e-3) -> torch.optim.Optimizer:
-    slower = min(1, 16 / network.dictionary.width) if network.dictionary else 1
-    groups = [
-        {
-            "params": list(part.parameters()),
-            "lr": rate * (slower if part is network.dictionary else 1),
-        }
-        for part in network.children()
-    ]
+    others = [part for part in network.children() if part is not network.dictionary]
+    groups = [{"params": [weight for part in others for weight in part.parameters()], "lr": rate}]
+    if dictionary := network.dictionary:
+        slower = min(1, 16 / dictionary.width)
+        groups.append({"params": list(dictionary.parameters()), "lr": rate * slower})
     return torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
 
 # %% ../../nbs/vision/context_features.ipynb #4324f4ee
@@ -174,6 +172,7 @@ class ContextFeatures(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """Learn from `[regions, width]` features, their labels, and the image that each is in."""
         self.__dict__.pop("network_", None)  # a fit that fails must not leave the last one behind
         self._check_settings()
+        require_aligned(X=X, y=y, groups=groups)
         regions, device = self._read(X, reset=True), resolve_device(self.device)
         codes, classes = _numbered(y, "label", len(regions))
         images, names = _numbered(groups, "image", len(regions))
@@ -181,22 +180,19 @@ class ContextFeatures(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             raise InputError("The regions all have one label, so there is nothing to predict.")
         if len(names) == len(regions):
             raise InputError("No image holds two regions. groups must name each region's image.")
-        mean, scale = regions.mean(0), float(regions.std(0).square().mean().sqrt()) or 1.0
-        regions, labels = (regions - mean) / scale, torch.tensor(codes)
+        regions, labels = regions - (mean := regions.mean(0)), torch.tensor(codes)
+        squares = float(torch.linalg.vector_norm(regions, dim=1).square().sum())
+        regions /= (scale := math.sqrt(squares / regions[1:].numel()) or 1.0)
         kept = torch.tensor(~among(self.exclude, classes))
         entries = self._entries(regions, labels, kept) if self.dictionary else None
         network = self._build(regions.shape[1], len(classes), entries).to(device)
         regions, labels = regions.to(device), labels.to(device)
 
         def loss(model: ContextNetwork, centre: Tensor, other: Tensor) -> Tensor:
-            other = other[:, None]
+            x, paired = regions.index_select(0, centre), (other != centre)[:, None]
+            neighbours = regions.index_select(0, other) if model.leaks else x  # or else unread
             own, context = context_losses(
-                model,
-                regions[centre],
-                labels[centre],
-                regions[other],
-                labels[other],
-                other != centre[:, None],
+                model, x, labels[centre], neighbours[:, None], labels[other, None], paired
             )
             return own + self.context_weight * context
 

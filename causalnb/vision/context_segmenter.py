@@ -20,10 +20,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from ..core.devices import Device, resolve_device, seeded
-from ..core.errors import InputError, require_count
-from ..core.images import ImageSource, image_list, read_image, read_images
+from ..core.errors import InputError, require_aligned, require_count
+from ..core.images import ImageSource, image_list, read_with_sizes
 from ..core.models import ModelSource
-from ..core.progress import progress
 from ..core.saving import load_saved, save_model
 from .mask_drawing import show_masks
 from .mask_inputs import read_drawn, read_labels, read_strata
@@ -31,18 +30,6 @@ from .mask_network import Segmenter, predict_masks
 from .mask_scores import mean_iou
 from .mask_task import PIXELS_PER_CELL, Task, encode_pictures
 from .segmentation import context_loop, one_round, stratum_offsets
-
-# %% ../../nbs/vision/context_segmenter.ipynb #663621f9
-def _read_with_sizes(
-    images: Iterable[ImageSource], pixels: int
-) -> tuple[NDArray[np.uint8], list[tuple[int, ...]]]:
-    listed, sizes = image_list(images), []
-    squares = np.empty((len(listed), pixels, pixels, 3), np.uint8)
-    for row, source in enumerate(progress(listed, "Reading images")):
-        image = read_image(source, f"image {row}")
-        squares[row] = read_images([image], pixels)[0]
-        sizes.append(image.shape[:2])
-    return squares, sizes
 
 # %% ../../nbs/vision/context_segmenter.ipynb #44d8bb74
 class ContextSegmenter(BaseEstimator):  # type: ignore[misc]
@@ -117,13 +104,14 @@ class ContextSegmenter(BaseEstimator):  # type: ignore[misc]
             True masks for a few images, by position. They only choose each round's threshold.
         """
         self._check_settings()
+        require_aligned(images=images, labels=labels, strata=strata)
         listed, place = image_list(images), resolve_device(self.device)
         classes, shown = read_labels(labels, len(listed))
         present, offsets = torch.tensor(shown, device=place).float(), None
         if strata is not None:
             codes = read_strata(strata, classes, shown)
             offsets = stratum_offsets(present, torch.tensor(codes, device=place))
-        squares, sizes = _read_with_sizes(listed, self.pixels)
+        squares, sizes = read_with_sizes(listed, self.pixels)
         cells = self.pixels // PIXELS_PER_CELL
         drawn = None if masks is None else read_drawn(masks, shown, sizes, cells)
         pictures = encode_pictures(squares, self.model, place, self.stage)
@@ -139,12 +127,13 @@ class ContextSegmenter(BaseEstimator):  # type: ignore[misc]
     def predict(self, images: Iterable[ImageSource]) -> list[NDArray[np.uint8]]:
         """A `[height, width]` mask for each image, at its own size and as a viewer shows it."""
         check_is_fitted(self)
-        squares, sizes = _read_with_sizes(images, self.pixels)
+        squares, sizes = read_with_sizes(images, self.pixels)
         pictures = encode_pictures(squares, self.model, self.device, self.stage, self.scale_)
         return predict_masks(self.segmenter_.to(pictures.scale.device), pictures, sizes)
 
     def score(self, images: Iterable[ImageSource], masks: Iterable[Any]) -> float:
         """The `mean_iou` of the predictions, against true masks numbered as they are."""
+        require_aligned(images=images, masks=masks)
         return mean_iou(self.predict(images), masks)
 
     def plot(self, images: Iterable[ImageSource]) -> Figure:

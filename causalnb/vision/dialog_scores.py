@@ -13,7 +13,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core.errors import InputError
+from ..core.devices import on_host
+from ..core.errors import InputError, require_aligned
 
 # %% ../../nbs/vision/dialog_scores.ipynb #41312a68
 def _as_rows(values: Any, name: str, padding: float) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -24,9 +25,10 @@ def _as_rows(values: Any, name: str, padding: float) -> tuple[NDArray[Any], NDAr
             table = np.asarray(values, float)
             lengths = np.full(len(table), table.shape[1])
         else:
-            lengths = np.array([len(row) for row in values])
+            rows = list(map(on_host, values))
+            lengths = np.array([len(row) for row in rows])
             table = np.full((len(lengths), lengths.max()), padding)
-            table[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(list(values))
+            table[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(rows)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must hold one list of numbers for each round.") from error
     if not table.size or np.isnan(table.min()):
@@ -44,6 +46,7 @@ def reciprocal_rank(scores: Any, correct: Any) -> NDArray[np.float64]:
     correct
         The position of each round's chosen answer, from 0.
     """
+    require_aligned(scores=scores, correct=correct)
     table, lengths = _as_rows(scores, "scores", -np.inf)
     chosen = np.asarray(correct.cpu() if isinstance(correct, Tensor) else correct)
     if (
@@ -63,9 +66,7 @@ def _leading_gains(
 ) -> NDArray[Any]:
     keys = -scores
     if lengths.min() < keys.shape[1]:
-        keys[np.arange(keys.shape[1]) >= lengths[:, None]] = (
-            np.nan
-        )  # sorts last, and ties with nothing
+        keys[np.arange(keys.shape[1]) >= lengths[:, None]] = np.nan  # last, and never tied
     order = keys.argsort(1)[:, : places + 1]
     first, leading = (np.take_along_axis(values, order, 1) for values in (keys, gains))
     if len(tied := np.flatnonzero((first[:, 1:] == first[:, :-1]).any(1))):
@@ -101,11 +102,10 @@ def ndcg(scores: Any, relevance: Any) -> NDArray[np.float64]:
     scores, relevance
         `[rounds, options]`, or a list for each round. Higher is better, and no relevance is negative.
     """
+    require_aligned(scores=scores, relevance=relevance)
     table, lengths = _as_rows(scores, "scores", -np.inf)
     gains, rated = _as_rows(relevance, "relevance", 0.0)
     if not np.array_equal(lengths, rated):
         raise InputError(_BAD_RELEVANCE)
-    blocks = (
-        slice(start, start + 512) for start in range(0, len(table), 512)
-    )  # each fits in cache
+    blocks = (slice(start, start + 512) for start in range(0, len(table), 512))  # fit in cache
     return np.concatenate([_block_ndcg(table[rows], gains[rows], lengths[rows]) for rows in blocks])

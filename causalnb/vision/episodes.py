@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..core.devices import on_host
-from ..core.errors import InputError, listing, require_count
+from ..core.errors import InputError, listing, require_aligned, require_count
 from ..core.metrics import Interval, mean_interval
 from .feature_tables import number_labels
 
@@ -67,11 +67,14 @@ class Episodes:
                 )
 
 # %% ../../nbs/vision/episodes.ipynb #6a6e62cc
-def _draw(
-    members: list[NDArray[np.intp]], classes: NDArray[np.intp], rows: int, rng: np.random.Generator
-) -> NDArray[np.intp]:
-    drawn = [rng.choice(members[label], rows, replace=False) for label in classes.flat]
-    return np.reshape(drawn, (*classes.shape, rows))
+def _draw(sizes: NDArray[np.intp], count: int, rng: np.random.Generator) -> NDArray[np.intp]:
+    """`count` distinct numbers below each size, in random order: `[*sizes.shape, count]`."""
+    drawn = np.empty((count, *sizes.shape), np.min_scalar_type(sizes.max()))
+    for place in range(count):
+        end = sizes - count + place
+        number = rng.integers(end + 1).astype(drawn.dtype)
+        drawn[place] = np.where((drawn[:place] == number).any(0), end, number)
+    return rng.permuted(np.moveaxis(drawn, 0, -1).astype(np.intp, order="C"), axis=-1)
 
 
 def sample_episodes(
@@ -107,13 +110,14 @@ def sample_episodes(
         raise InputError(f"{ways} ways need as many classes, and the labels hold {len(names)}.")
     pools = [(np.ones(len(codes), bool), shots + queries)]
     if query_pool is not None:
+        require_aligned(labels=labels, query_pool=query_pool)
         asked = np.asarray(on_host(query_pool))
         if asked.dtype != bool or asked.shape != codes.shape:
             raise InputError("query_pool needs one True or False for each label.")
         pools = [(~asked, shots), (asked, queries)]
 
     rng = np.random.default_rng(seed)
-    classes = np.array([rng.choice(len(names), ways, replace=False) for _ in range(episodes)])
+    classes = _draw(np.full(episodes, len(names)), ways, rng)
     drawn = []
     for allowed, needed in pools:
         sizes = np.bincount(codes[allowed], minlength=len(names))
@@ -123,7 +127,8 @@ def sample_episodes(
                 f"{queries} queries. Ask for fewer, or leave those classes out."
             )
         by_class = np.flatnonzero(allowed)[codes[allowed].argsort(kind="stable")]
-        drawn.append(_draw(np.split(by_class, sizes.cumsum()[:-1]), classes, needed, rng))
+        first = (sizes.cumsum() - sizes)[classes, None]
+        drawn.append(by_class[first + _draw(sizes[classes], needed, rng)])
     support, query = np.split(np.concatenate(drawn, axis=2), [shots], axis=2)
     return Episodes(support, query, len(codes))
 

@@ -36,6 +36,7 @@ def class_context(base_logits: Tensor, means: Tensor) -> Tensor:
 def hardness(support: Tensor, query: Tensor) -> Tensor:
     """Each query's log odds against its own class, from base logits `[..., ways, rows, base]`."""
     prototypes = normalize(support.relu().mean(-2), dim=-1)
-    cosines = normalize(query.relu(), dim=-1) @ prototypes[..., None, :, :].mT
-    own = cosines.softmax(-1).diagonal(dim1=-3, dim2=-1).mT
+    rows = query.relu().flatten(-3, -2)
+    cosines = prototypes @ rows.mT / rows.norm(dim=-1)[..., None, :].clamp(min=1e-12)
+    own = cosines.softmax(-2).unflatten(-1, query.shape[-3:-1]).diagonal(dim1=-3, dim2=-2).mT
     return torch.log((1 - own) / own)

@@ -16,10 +16,10 @@ from sklearn.utils import check_array
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import embedding, normalize, pad
 
 from ..core.devices import Device, on_host, resolve_device
-from ..core.errors import InputError, require_count, require_known
+from ..core.errors import InputError, require_aligned, require_count, require_known
 from ..core.progress import progress
 from .base_classes import BaseClasses
 from .episode_heads import HEADS, Heads, fit_heads
@@ -83,6 +83,7 @@ class IFSLClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     @full_precision()
     def fit(self, X: ArrayLike | Tensor, y: ArrayLike | Tensor) -> Self:
         """Learn from `[examples, width]` support features and their labels."""
+        require_aligned(X=X, y=y)
         with refusing():
             rows, y = validate_data(self, on_host(X), as_labels(y), dtype=np.float32)
             classes, codes = number_labels("y", y)
@@ -180,12 +181,16 @@ def _pool(X: ArrayLike | Tensor, episodes: Episodes) -> tuple[NDArray[Any], Tens
     support, query = (
         torch.tensor((used.cumsum() - 1)[part]) for part in (episodes.support, episodes.query)
     )
-    return features[used], support, query
+    return features if used.all() else features[used], support, query
 
 
-def _slices(episodes: Episodes, width: int, device: torch.device) -> list[slice]:
-    numbers = (episodes.support[0].size + episodes.query[0].size) * width
-    size = max(1, (2**23 if device.type == "cpu" else 2**28) // numbers)
+def _episodes_in(room: int, numbers: int, device: torch.device) -> int:
+    """How many to take at once. A CPU is fastest while they fit its caches."""
+    return max(1, (room if device.type == "cpu" else 2**28) // numbers)
+
+
+def _slices(episodes: Episodes, width: int, device: torch.device, room: int = 2**23) -> list[slice]:
+    size = _episodes_in(room, (episodes.support[0].size + episodes.query[0].size) * width, device)
     return [slice(start, start + size) for start in range(0, len(episodes), size)]
 
 # %% ../../nbs/vision/ifsl.ipynb #a91379ab
@@ -217,7 +222,10 @@ def score_episodes(
     probabilities = []
     for part in progress(_slices(episodes, inputs[:, 0].numel(), device), "Episodes"):
         heads = _fit(classifier, gather(support[part]), labels, episodes.ways)
-        probabilities.append(merge_heads(heads.logits(gather(query[part])), classifier.merge))
+        few = _episodes_in(2**19, query[0].numel() * inputs[:, 0].numel(), device)
+        parts = zip(*(each.split(few, 1) for each in heads), query[part].split(few), strict=True)
+        logits = [Heads(weight, bias).logits(gather(rows)) for weight, bias, rows in parts]
+        probabilities.append(merge_heads(torch.cat(logits), classifier.merge))
     return EpisodeScores(torch.cat(probabilities).view(*query.shape, -1).cpu().numpy(), episodes)
 
 
@@ -226,7 +234,10 @@ def query_hardness(
     base: BaseClasses, X: ArrayLike | Tensor, episodes: Episodes
 ) -> NDArray[np.float32]:
     """How unlike its own support each query looks to pretraining: `[episodes, ways, queries]`."""
+    if not isinstance(base, BaseClasses):
+        raise InputError("base must come from BaseClasses.from_features(features, labels).")
     features, support, query = _pool(X, episodes)
-    logits = base.logits(torch.tensor(features))
-    parts = _slices(episodes, logits.shape[1], logits.device)
-    return torch.cat([hardness(logits[support[p]], logits[query[p]]) for p in parts]).numpy()
+    logits = base.logits(torch.from_numpy(np.require(features, requirements=["C", "W"])))
+    parts = _slices(episodes, logits.shape[1], logits.device, 2**19)
+    gathered = ((embedding(support[p], logits), embedding(query[p], logits)) for p in parts)
+    return torch.cat([hardness(*pair) for pair in gathered]).numpy()

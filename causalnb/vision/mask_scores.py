@@ -6,14 +6,14 @@
 __all__ = ['IGNORED', 'as_mask', 'class_iou', 'mean_iou', 'iou_by_image']
 
 # %% ../../nbs/vision/mask_scores.ipynb #c609af37
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core.errors import InputError
+from ..core.errors import InputError, require_aligned
 
 # %% ../../nbs/vision/mask_scores.ipynb #9bd28055
 IGNORED = 255
@@ -32,41 +32,56 @@ def as_mask(source: Any, name: str) -> NDArray[np.uint8]:
     return mask.astype(np.uint8, copy=False)
 
 # %% ../../nbs/vision/mask_scores.ipynb #996aca94
-def _overlap(predicted: NDArray[np.uint8], true: NDArray[np.uint8]) -> list[NDArray[Any]]:
-    predicted, true = predicted.ravel(), true.ravel()
-    changes = np.flatnonzero((predicted[1:] != predicted[:-1]) | (true[1:] != true[:-1]))
-    ends = np.concatenate([[-1], changes, [len(true) - 1]])
-    predicted, true = predicted[ends[1:]], true[ends[1:]]
-    lengths = (ends[1:] - ends[:-1]) * (true != IGNORED)
-    shared = np.bincount(true, lengths * (predicted == true), 256)
-    return [shared, np.bincount(true, lengths, 256) + np.bincount(predicted, lengths, 256) - shared]
+def _count_runs(guesses: list[NDArray[np.uint8]], truths: list[NDArray[np.uint8]]) -> NDArray[Any]:
+    """Pixels of each class that are shared, true and predicted: `[3, images, 256]`."""
+    predicted, true = (np.concatenate(masks, axis=None) for masks in (guesses, truths))
+    ends = np.empty(len(true), bool)
+    np.logical_or(predicted[1:] != predicted[:-1], true[1:] != true[:-1], out=ends[:-1])
+    ends[last := np.cumsum([mask.size for mask in truths]) - 1] = True
+    runs, cells = ends.nonzero()[0], 256 * len(truths)
+    image = np.arange(0, cells, 256).repeat(np.diff(runs.searchsorted(last), prepend=-1))
+    predicted, true, lengths = predicted[runs], true[runs], np.diff(runs, prepend=-1.0)
+    lengths[true == IGNORED] = 0
+    pairs = (true, lengths * (predicted == true)), (true, lengths), (predicted, lengths)
+    counts = np.array([np.bincount(image + label, pixels, cells) for label, pixels in pairs])
+    return counts.reshape(3, -1, 256)
 
 
-def _overlaps(predicted: Iterable[Any], true: Iterable[Any]) -> NDArray[Any]:
-    """Intersections and unions: `[2, images, 255]`."""
-    guesses, truths, counts = list(predicted), list(true), []
-    outlined = skipped = False
-    if len(guesses) != len(truths) or not truths:
-        raise InputError(f"There are {len(guesses)} predicted masks and {len(truths)} true ones.")
-    for row, pair in enumerate(zip(guesses, truths, strict=True)):
-        guess, truth = as_mask(pair[0], f"Predicted mask {row}"), as_mask(pair[1], f"Mask {row}")
+def _in_groups(guesses: list[Any], truths: list[Any]) -> Iterator[NDArray[Any]]:
+    start = pixels = 0
+    for row, (guess, truth) in enumerate(zip(guesses, truths, strict=True)):
         if guess.shape != truth.shape:
             raise InputError(
                 f"Mask {row} has shape {list(truth.shape)}, and its prediction {list(guess.shape)}."
             )
-        counts.append(_overlap(guess, truth))
-        if not outlined:
-            skipped = skipped or truth.max() == IGNORED
-            outlined = bool(((truth > 0) & (truth < IGNORED)).any())
-    table = np.array(counts)[..., :IGNORED].swapaxes(0, 1)
-    if not table.any():
+        pixels += truth.size
+        if pixels >= 2**17 or row + 1 == len(truths):
+            yield _count_runs(guesses[start : row + 1], truths[start : row + 1])
+            start, pixels = row + 1, 0
+
+# %% ../../nbs/vision/mask_scores.ipynb #5c535238
+def _overlaps(predicted: Iterable[Any], true: Iterable[Any]) -> NDArray[Any]:
+    """Intersections and unions: `[2, images, 255]`."""
+    if not isinstance(predicted, Iterable) or not isinstance(true, Iterable):
+        raise InputError("Give a list of predicted masks and a list of true ones.")
+    require_aligned(predicted=predicted, true=true)
+    guesses = [as_mask(mask, f"Predicted mask {row}") for row, mask in enumerate(predicted)]
+    truths = [as_mask(mask, f"Mask {row}") for row, mask in enumerate(true)]
+    if len(guesses) != len(truths) or not truths:
+        raise InputError(f"There are {len(guesses)} predicted masks and {len(truths)} true ones.")
+    table = np.concatenate(list(_in_groups(guesses, truths)), axis=1)
+    _, scored, guessed = table.sum(1)
+    if not scored.any():
         raise InputError("Every true pixel is 255, so there is nothing to score.")
-    if skipped and not outlined:  # a blank prediction would score 1 on black and white masks
-        raise InputError(
-            "The true masks hold only 0 and 255, and 255 marks a pixel to skip. If it marks the "
-            "object, give mask > 0."
-        )
-    return table
+    skipped = sum(mask.size for mask in truths) - scored.sum()
+    for kind, counts, white in [("true", scored, skipped), ("predicted", guessed, guessed[-1])]:
+        if white and not counts[1:IGNORED].any():
+            raise InputError(
+                f"The {kind} masks hold only 0 and 255, and 255 marks a pixel to skip. If it marks "
+                "the object, give mask > 0."
+            )
+    table[1] += table[2] - table[0]
+    return table[:2, :, :IGNORED]
 
 # %% ../../nbs/vision/mask_scores.ipynb #f722fb74
 def class_iou(predicted: Iterable[Any], true: Iterable[Any]) -> dict[int, float]:

@@ -9,7 +9,7 @@ __all__ = ['ContextNetwork', 'context_losses']
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..core.errors import InputError, require_known
+from ..core.errors import InputError, require_count, require_known
 from ..neural.nwgm import ConfounderDictionary
 
 # %% ../../nbs/vision/object_context.ipynb #0c31f86c
@@ -30,6 +30,8 @@ class ContextNetwork(nn.Module):
     ) -> None:
         super().__init__()
         require_known("query", query, ["centre", "neighbour"])
+        for name, count in {"inputs": inputs, "classes": classes, "width": width}.items():
+            require_count(name, count)
         self.encoder = nn.Sequential(
             nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
         )
@@ -66,10 +68,14 @@ def context_losses(
     `paired` is `[N, J]`, and says which of J `neighbours` count for each centre. Those are
     `[N, J, inputs]`, or `[J, inputs]` if all centres share them.
     """
+    if not len(centres) or paired.shape != (len(centres), neighbour_labels.shape[-1]):
+        raise InputError("paired must be [centres, neighbours], with one or more centres.")
+    if neighbour_labels.ndim == 2:
+        neighbour_labels = neighbour_labels * (paired > 0)  # padding may have any label
     x = network(centres)
     logits = network.context_logits(x[:, None], network(neighbours) if network.leaks else None)
-    errors = functional.cross_entropy(
-        logits.expand(*paired.shape, -1).mT, neighbour_labels.expand_as(paired), reduction="none"
-    )
+    wanted = neighbour_labels.expand_as(paired).reshape(*logits.shape[:2], -1)
+    errors = -logits.log_softmax(-1).gather(-1, wanted).flatten(1)
+    paired = paired.float()
     context = (errors * paired).sum(1) / paired.sum(1).clamp(min=1)
     return functional.cross_entropy(network.own(x), labels), context.mean()

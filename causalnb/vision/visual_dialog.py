@@ -121,12 +121,15 @@ def relevance_loss(scores: Tensor, relevance: Tensor, kind: str = "R3") -> Tenso
     if (
         not all(isinstance(x, Tensor) for x in (scores, relevance))
         or scores.shape != relevance.shape
+        or not scores.ndim
     ):
         raise InputError("scores and relevance must be tensors of one shape, [..., options].")
     if not ((relevance >= 0) & (relevance <= 1)).all():
         raise InputError(
             "Relevance must lie between 0 and 1. Divide ratings by the top of their scale."
         )
+    if not (scores < torch.inf).all():
+        raise InputError("The scores hold NaN or +inf. Check the network that gave them.")
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32)).clamp(min=-1e4)
     return RELEVANCE_LOSSES[kind](scores, relevance.to(scores))
 
@@ -151,9 +154,7 @@ class HiddenDictionary(nn.Module):
             entries, torch.full([self.tastes], 1 / self.tastes), width
         )
         self.out = nn.Linear(entries.shape[1], width, bias=False)
-        nn.init.zeros_(
-            self.out.weight
-        )  # so that adding it to a trained network changes nothing yet
+        nn.init.zeros_(self.out.weight)  # adding it to a trained network changes nothing yet
 
     def forward(self, history: Tensor) -> Tensor:
         shift: Tensor = self.out(self.tastes * self.lookup(history))  # the flat prior cancels
