@@ -281,6 +281,8 @@ def test_every_order_of_a_class_s_rows_is_as_likely():
 
 
 @pytest.mark.parametrize("fit", [IFSLClassifier().fit, BaseClasses.from_features])
-def test_features_and_labels_in_different_orders_are_refused(fit):
+def test_features_that_overflow_or_are_in_another_order_are_refused(fit):
+    with pytest.raises(InputError, match="too large"):
+        fit(1e25 * X, y)
     with pytest.raises(InputError, match="different indexes"):
         fit(pd.DataFrame(X)[::-1], pd.Series(y))

@@ -350,3 +350,18 @@ def test_black_and_white_predictions_are_refused():
     true = np.eye(4, dtype=np.uint8)
     with pytest.raises(InputError, match="predicted masks hold only 0 and 255"):
         mean_iou([255 * true], [true])
+
+
+@pytest.mark.parametrize("joined", ["a, b", "b|a", "['a', 'b']", "[]"])
+def test_labels_that_a_csv_file_made_into_one_text_are_refused(joined):
+    with pytest.raises(InputError, match="list written as text"):
+        read_labels(["a", "b", joined], 3)
+    assert read_labels(["tench, Tinca tinca", "b"], 2)[0] == ["b", "tench, Tinca tinca"]
+
+
+@pytest.mark.parametrize(
+    ("scale", "radius", "cause"), [(3e38, 2, "too large"), (1, 999, "at most")]
+)
+def test_a_walk_past_the_limits_is_refused(scale, radius, cause):
+    with pytest.raises(InputError, match=cause):
+        random_walk(torch.full((1, 1, 2, 2), scale), torch.zeros(1, 2, 2), radius=radius)

@@ -425,3 +425,14 @@ def test_padding_with_minus_infinity_adds_nothing_and_a_wrong_scale_is_refused(k
     assert scores.grad.isfinite().all()
     with pytest.raises(InputError, match="between 0 and 1"):
         relevance_loss(scores, 5 * relevance, kind)
+
+
+@pytest.mark.parametrize("score", [ndcg, reciprocal_rank])
+def test_series_in_different_orders_are_refused(score):
+    with pytest.raises(InputError, match="different indexes"):
+        score(pd.Series([[1, 0], [0, 1]]), pd.Series([[1, 0], [0, 1]])[::-1])
+
+
+def test_a_nan_score_gives_no_silent_nan_loss():
+    with pytest.raises(InputError, match="NaN"):
+        relevance_loss(torch.tensor([torch.nan, 1]), torch.tensor([1, 0]))

@@ -9,7 +9,7 @@ __all__ = ['ImageSource', 'MAX_PIXELS', 'read_image', 'require_side', 'read_squa
 # %% ../../nbs/core/images.ipynb #8e23b52d
 import os
 from collections.abc import Iterable, Mapping
-from io import BytesIO
+from io import BytesIO, IOBase
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -42,6 +42,8 @@ def _from_array(source: object) -> Image.Image:
 
 # %% ../../nbs/core/images.ipynb #a281fa53
 def _upright(source: ImageSource) -> Image.Image:
+    if isinstance(source, IOBase):
+        raise ValueError("it is an open file. Give its path, or the bytes from its read()")
     if isinstance(source, str | os.PathLike | bytes):
         file = BytesIO(source) if isinstance(source, bytes) else os.path.expanduser(source)
         with Image.open(file) as opened:

@@ -18,7 +18,12 @@ from torch import Tensor, nn
 
 from ..core.devices import Device, on_host, resolve_device
 from ..core.errors import InputError, require_aligned
-from .feature_tables import full_precision, number_labels, refusing
+from causalnb.vision.feature_tables import (
+    full_precision,
+    number_labels,
+    refusing,
+    require_no_overflow,
+)
 
 # %% ../../nbs/vision/base_classes.ipynb #04ed5a6c
 @full_precision()
@@ -92,7 +97,8 @@ class BaseClasses:
         names, codes = number_labels("labels", labels, len(rows))
         if len(names) < 2:
             raise InputError("The labels hold only one base class. Give two or more.")
-        shares = 1 / np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-12)
+        require_no_overflow(squares := np.einsum("ij,ij->i", rows, rows))
+        shares = 1 / np.sqrt(squares).clip(1e-12)
         sums = csc_array((shares, codes, np.arange(len(rows) + 1))) @ rows
         if classifier is None:
             place = resolve_device(device)

@@ -6,7 +6,7 @@
 __all__ = ['MAX_LABELS', 'box_column', 'number_values', 'among', 'Presence', 'read_presence', 'read_corners']
 
 # %% ../../nbs/vision/box_tables.ipynb #dc652d3a
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Sized
 from typing import NamedTuple
 
 import numpy as np
@@ -95,7 +95,7 @@ def read_presence(boxes: pd.DataFrame, image: Hashable, label: Hashable) -> Pres
 # %% ../../nbs/vision/box_tables.ipynb #c0471549
 def read_corners(boxes: pd.DataFrame, corners: Sequence[Hashable]) -> NDArray[np.float64]:
     """Left, top, right and bottom: `[boxes, 4]`."""
-    if isinstance(corners, str) or len(corners) != 4:
+    if isinstance(corners, str) or not isinstance(corners, Sized) or len(corners) != 4:
         raise InputError("corners must name four columns: left, top, right and bottom.")
     columns = [pd.to_numeric(box_column(boxes, name), errors="coerce") for name in corners]
     values = np.column_stack([column.to_numpy(float, na_value=np.nan) for column in columns])

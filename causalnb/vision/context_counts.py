@@ -181,13 +181,9 @@ def _refuse_scenes(images: pd.Index, fault: str) -> NoReturn:
 def _scenes_in_column(column: pd.Series, presence: Presence) -> tuple[_Array, pd.Index]:
     """The number of each image's scene, and the images."""
     owner, images = presence.owner, presence.images
-    try:
-        of_box = pd.factorize(column)[0]
-    except TypeError as error:
-        raise InputError(f"Each scene must be a single string or number: {error}") from error
-    if of_box.min() < 0:
-        _refuse_scenes(images[owner[of_box < 0]], "no")
-    of_image = np.empty(len(images), np.intp)
+    if column.hasnans:
+        _refuse_scenes(images[owner[column.isna()]], "no")
+    of_box, of_image = number_values(column, "scene")[0], np.empty(len(images), np.intp)
     of_image[owner] = of_box
     if (differs := of_image[owner] != of_box).any():
         _refuse_scenes(images[owner[differs]], "more than one")

@@ -27,7 +27,7 @@ from ..core.saving import load_saved, save_model
 from ..core.training import train
 from ..neural.nwgm import ConfounderDictionary
 from .box_tables import among, number_values
-from .feature_tables import require_amount
+from .feature_tables import require_amount, require_no_overflow
 from .object_context import ContextNetwork, context_losses
 
 # %% ../../nbs/vision/context_features.ipynb #dfe2e2ef
@@ -181,7 +181,8 @@ class ContextFeatures(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if len(names) == len(regions):
             raise InputError("No image holds two regions. groups must name each region's image.")
         regions, labels = regions - (mean := regions.mean(0)), torch.tensor(codes)
-        squares = float(torch.linalg.vector_norm(regions, dim=1).square().sum())
+        require_no_overflow(lengths := regions.norm(dim=1))
+        squares = float(lengths.double().square().sum())
         regions /= (scale := math.sqrt(squares / regions[1:].numel()) or 1.0)
         kept = torch.tensor(~among(self.exclude, classes))
         entries = self._entries(regions, labels, kept) if self.dictionary else None

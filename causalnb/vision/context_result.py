@@ -51,6 +51,7 @@ class ObjectContext:
         """
         require_known("label", centre, self.see.index)
         require_count("draws", draws, least=20)
+        require_count("seed", seed, least=0)
         row = self.see.index.get_loc(centre)
         if self.do.iloc[row].isna().all():
             raise OverlapError(f"No stratum holds enough images of {centre!r} to adjust it.")
@@ -69,6 +70,7 @@ class ObjectContext:
     def largest_shifts(self, pairs: int = 10, min_images: int = 10) -> pd.DataFrame:
         """The pairs that adjustment moves most, among those seen in `min_images` or more."""
         require_count("pairs", pairs)
+        require_count("min_images", min_images, least=0)
         rows, columns = np.nonzero(self.together.to_numpy() >= max(min_images, 1))
         tables = {"images": self.together, "see": self.see, "do": self.do}
         found = pd.DataFrame(

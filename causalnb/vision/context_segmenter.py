@@ -77,8 +77,7 @@ class ContextSegmenter(BaseEstimator):  # type: ignore[misc]
     def _check_settings(self) -> None:
         for name, least in [("rounds", 0), ("pixels", 32), ("steps", 1), ("random_state", 0)]:
             require_count(name, getattr(self, name), least)
-        if not isinstance(self.stage, int | np.integer):
-            raise InputError(f"stage must be a whole number, not {self.stage!r}.")
+        require_count("stage", self.stage, least=-100)
         if not (isinstance(self.threshold, Real) and 0 < float(self.threshold) < 1):
             raise InputError(f"threshold must lie between 0 and 1, not {self.threshold!r}.")
 

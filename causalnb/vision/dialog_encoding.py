@@ -66,18 +66,12 @@ def _picture_parts(images: list[Any], model: ModelSource, device: Device, pixels
 def _caption_parts(table: DialogTable) -> tuple[list[str], NDArray[Any]]:
     numbers = {text: number for number, text in enumerate(table.texts)}
     captions, rows = np.unique(table.caption, return_inverse=True)
-    parts = [
-        torch.tensor(
-            [
-                caption,
-                *(
-                    numbers.setdefault(w, len(numbers))
-                    for w in dict.fromkeys(words(table.texts[caption]))
-                ),
-            ]
+    parts = []
+    for caption in captions.tolist():
+        distinct = dict.fromkeys(words(table.texts[caption]))
+        parts.append(
+            torch.tensor([caption, *(numbers.setdefault(w, len(numbers)) for w in distinct)])
         )
-        for caption in captions.tolist()
-    ]
     return list(numbers), nn.utils.rnn.pad_sequence(parts, batch_first=True).numpy()[rows]
 
 # %% ../../nbs/vision/dialog_encoding.ipynb #c4f27be6

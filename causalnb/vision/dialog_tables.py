@@ -88,7 +88,7 @@ def _relevance(cells: list[Any], counts: NDArray[Any], rows: Iterable[object]) -
     relevance = np.full((len(cells), counts.max()), np.nan, np.float32)
     for scores, cell, count, row in zip(relevance, cells, counts, rows, strict=True):
         if values := _listed(cell, "relevance", row):
-            given = np.array(values)
+            given = np.array(values if all(map(np.isscalar, values)) else [])
             if (
                 given.shape != (count,)
                 or given.dtype.kind not in "biuf"
@@ -151,6 +151,8 @@ def read_dialogs(table: pd.DataFrame) -> DialogTable:
         raise InputError("Give a DataFrame with one row for each round, and no column twice.")
     for column in ("dialog", "question", "options"):
         require_known("column", column, table.columns)
+    if not all(map(pd.api.types.is_hashable, table["dialog"].tolist())):
+        raise InputError("Each dialog must be named by a single string or number.")
     dialog, rows = pd.factorize(table["dialog"])[0], table.index.tolist()
     if dialog.min() < 0:
         raise InputError(f"Row {rows[dialog.argmin()]!r} has no dialog.")
@@ -161,7 +163,7 @@ def read_dialogs(table: pd.DataFrame) -> DialogTable:
         if question is None:
             raise InputError(f"Row {row!r} has no question.")
         listed, answer = _listed(cell, "options", row), _text(answer, "answer", row)
-        if "" in listed or not set(map(type, listed)) <= {str, np.str_}:
+        if not set(map(type, listed)) <= {str, np.str_} or "" in listed:
             raise InputError(f"Row {row!r}: every option must be a text, and none empty.")
         options.append(listed)
         correct.append(chosen := _chosen(listed, position, answer, row))

@@ -30,6 +30,7 @@ from causalnb.vision.feature_tables import (
     number_labels,
     refusing,
     require_amount,
+    require_no_overflow,
 )
 from .few_shot import class_context, feature_strata, hardness, merge_heads
 
@@ -143,6 +144,7 @@ def _inputs(classifier: IFSLClassifier, rows: NDArray[Any], device: torch.device
     """What each head reads: `[blocks, rows, width]`."""
     blocks, with_context = _design(classifier, rows.shape[1])
     features, base = torch.tensor(np.ascontiguousarray(rows), device=device), classifier.base
+    require_no_overflow(features.norm(dim=1))
     centre = features.new_zeros(rows.shape[1])
     if base is not None:
         logits, means = base.logits(features), features.new_tensor(base.means)

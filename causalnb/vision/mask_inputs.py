@@ -6,6 +6,7 @@
 __all__ = ['read_labels', 'read_strata', 'shrink_mask', 'read_drawn']
 
 # %% ../../nbs/vision/mask_inputs.ipynb #d91c3051
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -43,6 +44,17 @@ def _label_list(entry: Any, row: int) -> list[Any]:
         )
     return [label for label in labels if label != ""]
 
+
+def _require_apart(found: set[Any]) -> None:
+    """A CSV file makes one text of an image's labels, which would pass for a class of its own."""
+    for text in sorted(label for label in found if isinstance(label, str)):
+        parts = [part.strip() for part in re.split("[,;|]", text)]
+        if re.fullmatch(r"\[('.*'|\".*\"|[\d, ]*)\]", text) or len(parts) > 1 and found >= {*parts}:
+            raise InputError(
+                f"The label {text!r} looks like a list written as text. Give each image a list of "
+                "its labels, for example with labels.str.split(', ')."
+            )
+
 # %% ../../nbs/vision/mask_inputs.ipynb #22b45145
 def read_labels(labels: Any, images: int) -> tuple[list[Any], NDArray[np.bool_]]:
     """The classes, and which of them each image shows: `[images, classes]`."""
@@ -62,6 +74,7 @@ def read_labels(labels: Any, images: int) -> tuple[list[Any], NDArray[np.bool_]]
     elif found <= {0, 1} and len(lengths) == 1:
         classes, present = list(range(min(lengths))), np.array(rows, bool)
     else:
+        _require_apart(found)
         classes = sorted(found, key=lambda label: (isinstance(label, str), label))
         present = np.array([[label in row for label in classes] for row in map(set, rows)], bool)
     if not 0 < len(classes) < IGNORED:

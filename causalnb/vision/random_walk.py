@@ -106,8 +106,8 @@ def random_walk(
         raise InputError("boundaries must lie between 0 and 1.")
     seeds = seeds.to(torch.promote_types(seeds.dtype, torch.float32))
     peaks = torch.maximum(seeds.amax((2, 3)), -seeds.amin((2, 3)))
-    if not peaks.isfinite().all():
-        raise InputError("seeds hold NaN or infinity.")
+    if not (4 * radius**2 * peaks).isfinite().all():
+        raise InputError("seeds hold NaN or infinity, or are too large to add up.")
     openness, result = 1 - boundaries.to(seeds), torch.zeros_like(seeds)
     live = peaks.nonzero()
     group = math.ceil((2**16 if seeds.is_cpu else 2**22) / boundaries[0].numel())

@@ -103,6 +103,7 @@ def region_features(
     if grid > MAX_GRID:
         raise InputError(f"grid is at most {MAX_GRID}, not {grid:,}.")
     require_side(pixels)
+    require_count("stage", stage, least=-100)
     owner, names = number_values(box_column(boxes, image), f"value of {image!r}")
     edges, sources = read_corners(boxes, corners), _sources(images, names)
     order = owner.argsort(kind="stable")
