@@ -22,8 +22,9 @@ from causalnb import (
     with_causal_attention,
 )
 from causalnb.core.devices import seeded
-from causalnb.neural.caption_inputs import caption_tokens
-from causalnb.neural.caption_network import ATTENTIONS
+from causalnb.neural.caption_network import ATTENTIONS, CaptionNetwork, Dictionaries
+from causalnb.neural.caption_words import caption_tokens
+from causalnb.neural.caption_writing import write_words
 from causalnb.worlds.outings import outing_world, written_captions
 from causalnb.worlds.scenes import OBJECTS, scene_world
 
@@ -211,6 +212,8 @@ def test_clusters_are_found_and_repeated_vectors_give_fewer_entries():
         (lambda: CausalAttention(nn.Linear(8, 8), torch.ones(3, 8)), "Linear"),
         (lambda: with_causal_attention(nn.Linear(8, 8), torch.ones(3, 8)), "none can be replaced"),
         (lambda: cluster_dictionary(torch.ones(3)), "shape"),
+        (lambda: cluster_dictionary([["a"], ["b"]]), "must be numbers"),
+        (lambda: cluster_dictionary([[1.0], [np.nan]]), "finite"),
     ],
 )
 def test_bad_layers_and_dictionaries_are_refused(call, message):
@@ -248,6 +251,20 @@ def test_each_captioner_learns_and_survives_saving(attention, tmp_path):
     assert loaded.predict(features, temperature=3) == captioner.predict(features, temperature=3)
 
 
+@pytest.mark.parametrize("attention", ["catt", "plain"])
+@pytest.mark.parametrize("channels", [16, 5])  # torch packs its weights if this is the width
+def test_each_written_word_is_the_whole_network_s_likeliest(attention, channels):
+    known = Dictionaries(torch.randn(4, channels), None, None)
+    network = stirred(CaptionNetwork(attention, 6, 16, known)).requires_grad_(False)
+    regions, padding = 3 * torch.randn(40, 3, channels), torch.rand(40, 3) < torch.arange(3) / 3
+    network.write[1].bias[0] += 0.5
+    words = write_words(network, regions, padding, 8, 0, torch.Generator())
+    logits = network(regions, padding, nn.functional.pad(words[:, :-1], (1, 0)))[0]
+    logits[:, 0, 0] = -torch.inf
+    expected = logits.argmax(-1)
+    assert torch.equal(words, expected * (expected != 0).cumprod(1))
+
+
 def test_padding_and_other_pictures_do_not_change_a_picture_s_attention(fitted):
     features, texts = toy(6, seed=2)
     for together, one, text in zip(fitted.attention_maps(features), features, texts, strict=True):
@@ -261,7 +278,8 @@ def test_fitting_repeats_and_leaves_inputs_and_random_state_alone():
     kept, state = features.clone(), torch.get_rng_state()
     first = small(steps=3, attention="random").fit(features, texts)
     first.predict(features, temperature=1)
-    assert first.loss_curve_ == clone(first).fit(features, texts).loss_curve_
+    with torch.inference_mode():
+        assert first.loss_curve_ == clone(first).fit(features.clone(), texts).loss_curve_
     assert (
         first.loss_curve_
         != clone(first).set_params(random_state=1).fit(features, texts).loss_curve_
@@ -271,7 +289,9 @@ def test_fitting_repeats_and_leaves_inputs_and_random_state_alone():
 
 def test_draws_follow_the_frequencies_of_a_picture_s_several_captions():
     captioner = small().fit(np.ones((8, 4)), [["a cat", "a cat", "a cat", "a dog"]] * 8)
-    assert captioner.predict(np.ones((1, 4))) == ["a cat"]
+    with torch.autocast("cpu"):
+        for temperature in (0, 1e-300):
+            assert captioner.predict(np.ones((1, 4)), temperature=temperature) == ["a cat"]
     drawn = captioner.predict(np.ones((2000, 4)), temperature=1)
     assert abs(drawn.count("a dog") / 2000 - 0.25) < 0.04
 
@@ -336,6 +356,7 @@ def test_chair_matches_a_count_by_hand():
         ("一只熊猫和猫", ["熊猫", "猫"]),
         ("C++ on a car park", ["c++", "car park"]),
         ("a car parked", ["car"]),
+        ("a hot\ndog, hot. Dog; a car, park", ["hot dog", "dog", "car"]),
         ("उसका अधिकार, कारीगर और कार।", ["कार"]),
     ],
 )

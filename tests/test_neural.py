@@ -1,5 +1,7 @@
 """Edge cases and properties of NWGM and TDE beyond those that the lessons assert."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +17,7 @@ from causalnb import (
     TDEClassifier,
     nwgm,
 )
+from causalnb.neural import long_tail
 from causalnb.neural.long_tail import folds, out_of_fold_accuracy, rival_predictions
 from causalnb.neural.nwgm import exact_adjustment, nwgm_error_bound
 from causalnb.neural.tde import exempt_background
@@ -58,6 +61,8 @@ def test_the_two_class_bound():
         (torch.zeros(2, 3), [1.5, -0.5], "non-negative"),
         (torch.zeros(2, 3), [0.2, 0.3, 0.5], "one weight for each stratum"),
         (torch.zeros(3), [1], "shape"),
+        (torch.zeros(4, 1, 3), [[1], [1]], "has shape"),
+        (torch.zeros(2, 3), ["a", "b"], "must be numbers"),
         (torch.zeros(2, 3), [float("nan"), 1], "sum to 1"),
         (torch.full((1, 3), torch.nan), [1], "NaN"),
     ],
@@ -76,6 +81,7 @@ def test_the_dictionary_holds_stratum_means_and_ignores_their_order():
     query = torch.randn(2, 7, 3)
     before = layer(query)
     layer.entries, layer.prior = layer.entries.flip(0), layer.prior.flip(0)
+    assert torch.allclose(layer(query[0, 0]), before[0, 0], atol=1e-6)  # multiplied the other way
     assert before.shape == (2, 7, 6) and torch.allclose(layer(query), before, atol=1e-6)
     with pytest.raises(InputError, match="at least one example"):
         ConfounderDictionary.from_features(features, 2 * strata)
@@ -90,6 +96,36 @@ def test_intervening_is_the_average_over_forced_strata():
     head = AdjustedHead(5, labels, strata)
     forced = [head(features, torch.full([9], z)).softmax(-1) for z in (0, 1)]
     assert torch.allclose(head.intervene(features), 2 / 3 * forced[0] + forced[1] / 3)
+    geometric = forced[0] ** (2 / 3) * forced[1] ** (1 / 3)
+    assert torch.allclose(head.intervene(features, False), geometric / geometric.sum(1, True))
+    far = 500 * features[0]  # most classes' chances underflow
+    expected = exact_adjustment(head.from_input(far) + head.from_stratum, head.prior)
+    assert torch.allclose(head.intervene(far), expected, atol=1e-5)
+    assert torch.equal(head(features, strata.bool()), head(features, strata))
+
+
+ROWS, PAIR = torch.ones(2, 3), torch.tensor([0, 1])
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: AdjustedHead(3, PAIR, PAIR)(ROWS, PAIR - 1), "from 0 to 1"),
+        (lambda: AdjustedHead(3, PAIR, PAIR)(ROWS, PAIR[:, None]), "one number for each"),
+        (lambda: AdjustedHead(3, PAIR, PAIR).intervene(ROWS / 0), "NaN or infinity"),
+        (lambda: AdjustedHead(4, PAIR, PAIR).intervene(ROWS), "takes 4 features"),
+        (lambda: AdjustedHead(3, PAIR * 10**12, PAIR), "limit"),
+        (lambda: ConfounderDictionary.from_features(ROWS.numpy(), PAIR), "tensor"),
+        (lambda: ConfounderDictionary.from_features(ROWS / 0, PAIR), "NaN or infinity"),
+        (lambda: ConfounderDictionary.from_features(ROWS, PAIR * 10**12), "at least one"),
+        (lambda: DeconfoundedHead(3, 2, alpha=float("nan")), "alpha"),
+        (lambda: DeconfoundedHead(3, 2, momentum=9), "at most 1"),
+        (lambda: DeconfoundedHead(3, 2)(ROWS.to("meta")), "on meta and the layer on cpu"),
+    ],
+)
+def test_the_layers_refuse(call, cause):
+    with pytest.raises(InputError, match=cause):
+        call()
 
 
 def test_the_head_follows_the_paper_s_equations():
@@ -119,6 +155,23 @@ def test_zero_features_and_odd_widths_give_no_nan():
     assert x.grad.isfinite().all() and head.eval()(x).tolist() == [[0] * 3] * 2
 
 
+def test_a_batch_that_overflows_does_not_spoil_the_direction():
+    head = DeconfoundedHead(3, 2)
+    for batch in (ROWS, ROWS / 0):
+        head(batch)
+    assert torch.allclose(head.direction, torch.tensor(0.9))
+
+
+def test_the_classifier_ignores_units_and_the_block_that_ran_a_backbone():
+    features, labels = torch.randn(30, 4), pd.Series(np.arange(30) % 3, dtype="Int64")
+    model = TDEClassifier(1.0, steps=10, device="cpu")
+    expected = model.fit(features, labels).predict_proba(features)
+    assert model.classes_.dtype.kind == "i"
+    with torch.inference_mode(), torch.autocast("cpu"):
+        for rows in (features * 2.0**-40, features * 2.0**80):
+            assert np.allclose(model.fit(rows, labels).predict_proba(rows), expected)
+
+
 @pytest.mark.parametrize("background", [0, -1])
 def test_background_exemption(background):
     logits, direct = torch.randn(2, 5, 4)
@@ -142,7 +195,8 @@ def test_out_of_fold_accuracy_is_balanced_and_unseen():
     assert all(labels[held].bincount()[1] in (1, 2) for held in folds(labels))
 
 
-def test_corrections_help_on_a_long_tail_with_text_labels():
+def test_corrections_help_on_a_long_tail_with_text_labels(monkeypatch):
+    monkeypatch.setattr(long_tail, "fit_head", partial(long_tail.fit_head, steps=60))
     clouds, names = Clouds(10), np.array(list("jihgfedcba"))
     (x, y), (test, truth) = (
         clouds.sample(long_tail_counts(10, 300, 100)),
@@ -163,6 +217,8 @@ def test_corrections_help_on_a_long_tail_with_text_labels():
         ({"alpha": "best"}, [0, 1], "alpha"),
         ({"alpha": -1}, [0, 1], "alpha"),
         ({}, [1, 1], "one class"),
+        ({}, ["cat", np.nan], "no value in rows 1"),
+        ({"weight_decay": -1}, [0, 1], "weight_decay"),
         ({"groups": 9}, [0, 1], "at least 9"),
     ],
 )

@@ -67,6 +67,14 @@ def test_a_penalty_and_its_gradient_match_the_definition(name, penalty):
     assert np.isclose(low, by_definition(name, rounded.double(), labels, environments).item(), 1e-4)
 
 
+@pytest.mark.parametrize("penalty", [irm_penalty, vrex_penalty])
+def test_a_class_that_is_ruled_out_changes_nothing(penalty):
+    logits, *rest = batch()
+    masked = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf).requires_grad_()
+    assert torch.allclose(value := penalty(masked, *rest), penalty(logits, *rest))
+    assert torch.autograd.grad(value, masked)[0].isfinite().all()
+
+
 def exact_studios(habits=(0.95, 0.85)):
     """The toy and backdrop as +1 or -1, in exactly the world's proportions."""
     tables = []
@@ -103,6 +111,17 @@ def test_it_reaches_the_minimum_of_the_stated_objective(penalty):
     expected = minimize(objective, [1.0, 1.0]).x
     model = InvariantClassifier(penalty, strength=30, weight_decay=0.01).fit(X, y, studios)
     assert np.allclose(np.diff(model.coef_, axis=0), expected, atol=0.01)
+
+
+@pytest.mark.parametrize(("class_mix", "extra"), [("sampled", y == 1), ("caused", X[:, 0] > 0)])
+def test_unequal_class_mixes_are_refused_until_their_cause_is_given(class_mix, extra):
+    third = np.repeat(range(200, 400), 1 + 3 * extra[200:])  # the second studio, with extra rows
+    rows = np.r_[:400, third]
+    data = X[rows], y[rows], [*studios, *["third"] * len(third)]
+    with pytest.raises(InputError, match="mixes of classes.*% of 'third'"):
+        InvariantClassifier().fit(*data)
+    model = InvariantClassifier(strength=1e4, weight_decay=0, class_mix=class_mix).fit(*data)
+    assert np.allclose(np.diff(model.coef_, axis=0), [logit(0.8), 0], atol=0.2)
 
 
 def classes(rows, width):
@@ -211,6 +230,10 @@ PICTURE = np.zeros((8, 8, 3), np.uint8)
         (lambda: InvariantClassifier().fit(X, y), "environments="),
         (lambda: InvariantClassifier().fit(X, y, 0 * y), "two or more environments"),
         (lambda: InvariantClassifier().fit(X, y, np.arange(400)), "smallest has 1"),
+        (lambda: InvariantClassifier().fit(X, y, np.arange(400) % 20), "measures noise"),
+        (lambda: InvariantClassifier(class_mix="sample").fit(X, y, studios), "'sampled'"),
+        (lambda: vrex_penalty(*batch()[:2], batch()[2] * 10**9), "limit"),
+        (lambda: occlusion_map(np.sum, np.zeros((600, 600, 3), np.uint8), patch=1), "limit"),
         (lambda: InvariantClassifier().fit(X, y, y), "only one class"),
         (lambda: InvariantClassifier().fit(X, y, studios[1:]), "each of the 400"),
         (lambda: InvariantClassifier().fit(X, y, [None, *studios[1:]]), "no value in rows 0"),
@@ -242,6 +265,7 @@ def test_bad_input_is_named(call, message):
 @pytest.mark.parametrize(("name", "penalty"), [("irm", irm_penalty), ("vrex", vrex_penalty)])
 def test_cuda_agrees_with_the_cpu(name, penalty):
     assert torch.allclose(penalty(*batch("cuda"), 4).cpu(), penalty(*batch()))
+    assert torch.allclose(penalty(batch("cuda")[0], *batch()[1:]).cpu(), penalty(*batch()))
     fits = [
         InvariantClassifier(name, strength=30, device=device)
         .fit(torch.tensor(X, device=device), y, studios)

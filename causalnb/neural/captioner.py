@@ -9,7 +9,6 @@ __all__ = ['Captioner']
 import math
 import os
 from collections.abc import Iterable, Iterator
-from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,19 +25,16 @@ from ..core.processes import divisible
 from ..core.progress import progress
 from ..core.saving import load_saved, save_model
 from ..core.training import count_labels, train
-from causalnb.neural.caption_inputs import (
-    image_regions,
-    number_words,
-    padded_regions,
-    read_captions,
-)
+from .caption_inputs import image_regions, padded_regions
 from causalnb.neural.caption_network import (
     ATTENTIONS,
     CaptionNetwork,
     Dictionaries,
     summarise,
-    write_words,
 )
+from .caption_words import number_words, read_captions
+from .caption_writing import write_words
+from .checks import require_between
 
 # %% ../../nbs/neural/captioner.ipynb #d124393d
 def _before(words: Tensor) -> Tensor:
@@ -129,6 +125,7 @@ class Captioner(BaseEstimator):  # type: ignore[misc]
         if self.width % 8:
             raise InputError(f"width must be a multiple of the 8 heads, not {self.width}.")
 
+    @torch.inference_mode(False)
     def fit(self, X: Any, y: Iterable[Any]) -> Self:
         """Learn from images (or features), and a caption or a list of captions for each."""
         self._check_settings()
@@ -138,11 +135,12 @@ class Captioner(BaseEstimator):  # type: ignore[misc]
             raise InputError(
                 f"There are {len(regions)} pictures, and captions for {len(captions)}."
             )
-        vocabulary, words = number_words([tokens for group in captions for tokens in group])
+        vocabulary, numbers = number_words([tokens for group in captions for tokens in group])
+        words = torch.from_numpy(numbers)
         pictures = torch.tensor([row for row, group in enumerate(captions) for _ in group])
         spread, centre = torch.std_mean(regions[~padding], 0, correction=0)
         spread = (spread + 0.1 * spread.median()).masked_fill(spread == 0, torch.inf)
-        regions.sub_(centre).div_(spread)
+        regions = (regions - centre).div_(spread)
         known = summarise(regions, padding, pictures, words, self.entries, self.random_state)
         network = self._build(len(vocabulary), known)
         steps = self.steps or max(600, 10 * math.ceil(len(words) / _BATCH))
@@ -162,7 +160,7 @@ class Captioner(BaseEstimator):  # type: ignore[misc]
             part, flags = (
                 both[start : start + 256].to(centre.device) for both in (regions, padding)
             )
-            yield (part - centre) / spread, flags
+            yield (part - centre).div_(spread), flags
 
     def _write(self, X: Any, temperature: float, seed: int) -> Iterator[tuple[Tensor, ...]]:
         generator = torch.Generator().manual_seed(int(seed))
@@ -173,8 +171,7 @@ class Captioner(BaseEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any, *, temperature: float = 0.0, seed: int = 0) -> list[str]:
         """A caption for each picture: the likeliest word each time or, above 0 degrees, a draw."""
-        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
-            raise InputError(f"temperature must be a number of at least 0, not {temperature!r}.")
+        require_between(0, math.inf, temperature=temperature)
         require_count("seed", seed, least=0)
         rows = [row for *_, words in self._write(X, temperature, seed) for row in words.tolist()]
         return ["".join(self.words_[word] for word in row).strip() for row in rows]

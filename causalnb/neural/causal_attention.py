@@ -13,6 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from .checks import prior_mean
 from .dictionaries import require_dictionary
 from .nwgm import exact_adjustment, nwgm
 
@@ -31,9 +32,9 @@ def frontdoor_sum(
     prior
         P(x'): `[others]`.
     """
-    average = exact_adjustment if exact else nwgm
-    worth = average(logits, prior)
-    return average(worth.clamp_min(torch.finfo(worth.dtype).tiny).log(), mediator)
+    if exact:
+        return prior_mean(exact_adjustment(logits, prior), mediator)
+    return nwgm(prior_mean(logits, prior), mediator)
 
 # %% ../../nbs/neural/causal_attention.ipynb #ec893c3c
 class CausalAttention(nn.Module):
@@ -75,9 +76,12 @@ class CausalAttention(nn.Module):
         read: Tensor = self.attention(queries, *[self.dictionary] * 2, need_weights=False)[0]
         return read.reshape(query.shape)
 
+    def merged(self, in_sample: Tensor, cross_sample: Tensor) -> Tensor:
+        return torch.cat([in_sample, cross_sample], -1) @ self.merge.T
+
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *masks: Any, **options: Any
     ) -> tuple[Tensor, Tensor | None]:
         """The merged output, and the in-sample weights. Masks apply to the sample alone."""
         in_sample, weights = self.attention(query, key, value, *masks, **options)
-        return torch.cat([in_sample, self.cross_sample(query)], -1) @ self.merge.T, weights
+        return self.merged(in_sample, self.cross_sample(query)), weights

@@ -9,10 +9,12 @@ __all__ = ['cluster_dictionary', 'is_torch_attention', 'require_dictionary']
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.cluster import KMeans
+from sklearn import config_context
+from sklearn.cluster import KMeans, kmeans_plusplus
 from torch import Tensor, nn
 
 from ..core.errors import InputError, require_count
+from .checks import as_numbers, is_finite
 
 # %% ../../nbs/neural/dictionaries.ipynb #2f7837e2
 def cluster_dictionary(features: Tensor | ArrayLike, entries: int = 64, seed: int = 0) -> Tensor:
@@ -22,14 +24,18 @@ def cluster_dictionary(features: Tensor | ArrayLike, entries: int = 64, seed: in
     """
     require_count("entries", entries)
     require_count("seed", seed, least=0)
-    rows = features.detach() if isinstance(features, Tensor) else torch.tensor(np.array(features))
-    if rows.ndim < 2 or not rows.numel() or not rows.isfinite().all():
+    given = features if isinstance(features, Tensor) else as_numbers(features, "features")
+    rows = torch.as_tensor(given).detach()
+    if rows.ndim < 2 or not rows.numel() or not is_finite(rows):
         raise InputError("Give finite features of shape [..., width], with at least one row.")
     rows = rows.flatten(0, -2)
     drawn = np.random.default_rng(seed).permutation(len(rows))[: 100 * entries]
-    sample = rows[torch.tensor(drawn)].float().cpu()
-    distinct = len({row.tobytes() for row in sample.numpy()})
-    means = KMeans(min(entries, distinct), max_iter=20, random_state=seed).fit(sample.numpy())
+    sample = rows[torch.tensor(drawn)].float().cpu().numpy()
+    distinct = list({row.tobytes(): row for row in sample}.values())
+    candidates = np.array(distinct[: 16 * entries], float)
+    with config_context(assume_finite=True, skip_parameter_validation=True):
+        start = kmeans_plusplus(candidates, min(entries, len(distinct)), random_state=seed)[0]
+        means = KMeans(len(start), init=start, max_iter=20, copy_x=False).fit(sample)
     return torch.tensor(means.cluster_centers_, device=rows.device)
 
 # %% ../../nbs/neural/dictionaries.ipynb #69cd5f25

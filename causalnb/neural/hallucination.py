@@ -8,17 +8,29 @@ __all__ = ['Hallucinations', 'hallucination_scores']
 # %% ../../nbs/neural/hallucination.ipynb #9695727f
 import re
 import unicodedata
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, listing, suggestion
-from .caption_inputs import listed
+from .caption_words import listed
 
 # %% ../../nbs/neural/hallucination.ipynb #8ee2b057
+_MARK = r"[\u0300-\u036f\u0900-\u0963\u0970-\u0dff]"  # \w lacks accents and Indic vowel signs
+_SIGN = re.compile(rf"([^a-z\s](?<![^\W\u3040-\u30ff\u3400-\u9fff]|{_MARK}))")
+
+
+def _spaced(texts: Iterable[str]) -> list[str]:
+    """Each text in lower case, with white space around each of its words."""
+    whole = unicodedata.normalize("NFC", "\n".join([text.replace("\n", " ") for text in texts]))
+    return " ".join(_SIGN.split(whole.casefold().replace("-", " ").replace("_", " "))).split("\n")
+
+# %% ../../nbs/neural/hallucination.ipynb #21a93110
 _IRREGULAR = {"person": "people", "man": "men", "woman": "women", "child": "children"} | {
     "mouse": "mice",
     "goose": "geese",
@@ -29,76 +41,85 @@ _IRREGULAR = {"person": "people", "man": "men", "woman": "women", "child": "chil
 _ENDINGS = {"y": "ies", "f": "ves", "fe": "ves"} | {end: end + "es" for end in "sxzho"}
 
 
-def _folded(text: str) -> str:
-    spaced = unicodedata.normalize("NFC", text).casefold().replace("-", " ").replace("_", " ")
-    return " ".join(spaced.split())
-
-
 def _plurals(phrase: str) -> list[str]:
     start, space, last = phrase.rpartition(" ")
-    changed = [
-        phrase.removesuffix(end) + new for end, new in _ENDINGS.items() if last.endswith(end)
-    ]
-    return [phrase + "s", *changed, start + space + _IRREGULAR.get(last, last)]
+    forms, end = [phrase + "s"], "fe" if last.endswith("fe") else last[-1]
+    if end in _ENDINGS:
+        forms.append(phrase.removesuffix(end) + _ENDINGS[end])
+    if last in _IRREGULAR:
+        forms.append(start + space + _IRREGULAR[last])
+    return forms
 
 
 def _phrases(vocabulary: Mapping[Any, Any]) -> dict[str, Hashable]:
-    labels: dict[str, Hashable] = {}
+    pairs = []
     for label, names in vocabulary.items():
         names = list(names) if np.iterable(names) and not isinstance(names, str) else [names]
         names += [label] if isinstance(label, str) else []
-        if not names or not all(isinstance(name, str) and _folded(name) for name in names):
-            raise InputError(f"The vocabulary must give words for {label!r}, not {names!r}.")
-        for phrase in map(_folded, names):
-            if labels.setdefault(phrase, label) != label:
-                raise InputError(f"{phrase!r} names both {labels[phrase]!r} and {label!r}.")
+        pairs += [(label, name if isinstance(name, str) else "") for name in names or [""]]
+    labels: dict[str, Hashable] = {}
+    for (label, _), text in zip(pairs, _spaced(name for _, name in pairs), strict=True):
+        if not (phrase := " ".join(text.split())):
+            raise InputError(
+                f"The vocabulary must give words for {label!r}, not {vocabulary[label]!r}."
+            )
+        if labels.setdefault(phrase, label) != label:
+            raise InputError(f"{phrase!r} names both {labels[phrase]!r} and {label!r}.")
     return {form: label for phrase, label in labels.items() for form in _plurals(phrase)} | labels
 
-# %% ../../nbs/neural/hallucination.ipynb #21a93110
-_MARK = r"[\u0300-\u036f\u0900-\u0963\u0970-\u0dff]"  # \w lacks accents and Indic vowel signs
-_LETTER = rf"(?:[^\W\u3040-\u30ff\u3400-\u9fff]|{_MARK})"
-_EDGE = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
-
-
-def _branches(phrases: Collection[str]) -> str:
-    if len(phrases) == 1:
-        return re.escape(*phrases)
-    tails: dict[str, list[str]] = {}
-    for phrase in sorted(phrases, reverse=True):  # the empty ending comes last
-        tails.setdefault(phrase[:1], []).append(phrase[1:])
-    options = [re.escape(head) + _branches(rest) if head else "" for head, rest in tails.items()]
-    return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"
+# %% ../../nbs/neural/hallucination.ipynb #a5a39be0
+def _mentions(texts: list[str], labels: dict[str, Hashable]) -> Iterator[tuple[Hashable, ...]]:
+    """The labels that each text names, in order."""
+    longer = sorted((phrase.split() for phrase in labels if " " in phrase), key=len)
+    longest = {words[0]: len(words) for words in longer}
+    starts = set(longest)
+    for words in map(str.split, _spaced(texts)):
+        if not starts.isdisjoint(words):
+            for at, word in enumerate(words):  # join each phrase into one word
+                if word in longest:
+                    for end in range(at + longest[word], at + 1, -1):
+                        if (phrase := " ".join(words[at:end])) in labels:
+                            words[at:end] = [phrase]
+                            break
+        yield tuple([labels[word] for word in words if word in labels])
 
 # %% ../../nbs/neural/hallucination.ipynb #ba665f12
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Hallucinations:
     """What each caption names. Shares are from 0 to 1, and NaN where there is nothing to count.
 
-    Attributes
-    ----------
-    table
-        A row for each caption. `named` and `phantoms` list the objects that it mentions, and those
-        of them that are absent; `present` counts the picture's objects, `found` those mentioned.
+    `named` and `phantoms` are the objects that each caption mentions, and those of them that are
+    absent; `present` counts the picture's objects, and `found` those mentioned.
     """
 
-    table: pd.DataFrame
+    index: pd.Index | None
+    captions: list[str]
+    named: list[tuple[Hashable, ...]]  # tuples, which the garbage collector soon stops scanning
+    phantoms: list[tuple[Hashable, ...]]
+    present: list[int]
+    found: list[int]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """A row for each caption."""
+        lists = {name: list(map(list, getattr(self, name))) for name in ("named", "phantoms")}
+        columns = {"caption": self.captions, **lists, "present": self.present, "found": self.found}
+        return pd.DataFrame(columns, self.index)
 
     @property
     def chair_s(self) -> float:
         """The share of captions that mention an absent object."""
-        return float((self.table["phantoms"].map(len) > 0).mean())
+        return sum(map(bool, self.phantoms)) / len(self.captions)
 
     @property
     def chair_i(self) -> float:
         """The share of mentions that are of absent objects. A repeated mention counts again."""
-        phantoms, named = (self.table[column].map(len).sum() for column in ("phantoms", "named"))
-        return float(phantoms / named) if named else np.nan
+        return sum(map(len, self.phantoms)) / (sum(map(len, self.named)) or np.nan)
 
     @property
     def recall(self) -> float:
         """The share of present objects that are mentioned."""
-        found, present = self.table[["found", "present"]].sum()
-        return float(found / present) if present else np.nan
+        return sum(self.found) / (sum(self.present) or np.nan)
 
     @property
     def f1(self) -> pd.Series:
@@ -108,7 +129,7 @@ class Hallucinations:
 
     def __repr__(self) -> str:
         return (
-            f"{len(self.table):,} captions: {self.chair_s:.1%} name an absent object (CHAIRs), as do "
+            f"{len(self.captions):,} captions: {self.chair_s:.1%} name an absent object (CHAIRs), as do "
             f"{self.chair_i:.1%} of mentions (CHAIRi); {self.recall:.1%} of present objects are named"
         )
 
@@ -134,23 +155,29 @@ def hallucination_scores(
     if isinstance(vocabulary, str) or not np.iterable(vocabulary):
         raise InputError("Give the vocabulary as a list of labels, or a mapping to their words.")
     known = vocabulary if isinstance(vocabulary, Mapping) else dict.fromkeys(vocabulary, ())
-    if not (labels := _phrases(known)):
+    if not known:
         raise InputError("The vocabulary is empty.")
-    find, rows = re.compile(_EDGE + _branches(labels) + _EDGE).findall, []
-    countable = set(known)
-    for number, (text, things) in enumerate(zip(texts, pictured, strict=True)):
-        if not isinstance(text, str) or isinstance(things, str) or not np.iterable(things):
-            raise InputError(f"Picture {number} needs one caption, and a list of its objects.")
-        present = set(things.tolist() if hasattr(things, "tolist") else things)
+    labels, countable = _phrases(known), set(known)
+    if faulty := [number for number, text in enumerate(texts) if not isinstance(text, str)]:
+        raise InputError(f"Picture {faulty[0]} needs one caption, not {texts[faulty[0]]!r}.")
+    mentions, phantoms, sizes, found = list(_mentions(texts, labels)), [], [], []
+    for number, (named, things) in enumerate(zip(mentions, pictured, strict=True)):
+        present = set(things) if type(things) is list else _as_set(things, number)
         if not present <= countable:
             unknown = sorted(present - countable, key=str)
             raise InputError(
                 f"Picture {number} holds {listing(unknown)}, which the vocabulary lacks."
                 + suggestion(unknown[0], known)
             )
-        named = [labels[phrase] for phrase in find(_folded(text))]
-        phantoms = [thing for thing in named if thing not in present]
-        rows.append((text, named, phantoms, len(present), len(present.intersection(named))))
+        phantoms.append(tuple(filterfalse(present.__contains__, named)))
+        sizes.append(len(present))
+        found.append(len(present.intersection(named)))
+
     index = captions.index if isinstance(captions, pd.Series) else None
-    columns = ["caption", "named", "phantoms", "present", "found"]
-    return Hallucinations(pd.DataFrame(rows, index, columns))
+    return Hallucinations(index, texts, mentions, phantoms, sizes, found)
+
+
+def _as_set(things: Any, number: int) -> set[Hashable]:
+    if isinstance(things, str) or not np.iterable(things):
+        raise InputError(f"Picture {number} needs a list of its objects, not {things!r}.")
+    return set(things.tolist() if hasattr(things, "tolist") else things)

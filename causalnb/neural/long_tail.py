@@ -40,7 +40,9 @@ def fit_head(
     """
     with seeded(seed):
         head = build().to(features.device)
-    optimizer = torch.optim.SGD(head.parameters(), learning_rate, 0.9, weight_decay=weight_decay)
+    optimizer = torch.optim.SGD(
+        head.parameters(), learning_rate, 0.9, weight_decay=weight_decay, fused=True
+    )
     epochs = max(10, math.ceil(steps / math.ceil(len(labels) / 256)))
     train(
         head,

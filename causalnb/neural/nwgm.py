@@ -14,14 +14,22 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from ..core.errors import InputError
-from .checks import as_prior, cross_count, require_finite
+from causalnb.neural.checks import (
+    as_positions,
+    as_prior,
+    as_strata,
+    cross_count,
+    prior_mean,
+    require_finite,
+    require_rows,
+)
 
 # %% ../../nbs/neural/nwgm.ipynb #1075ccb1
 def exact_adjustment(logits: Tensor, prior: Tensor | ArrayLike) -> Tensor:
     """The mean of the softmaxes: `[..., strata, classes]` to `[..., classes]`."""
-    weights = as_prior(prior, logits)[..., None]
-    require_finite(logits, "logits")
-    return (weights * logits.to(weights.dtype).softmax(-1)).sum(-2)
+    mean = prior_mean(as_strata(logits).softmax(-1), prior)
+    require_finite(mean, "logits")
+    return mean
 
 # %% ../../nbs/neural/nwgm.ipynb #23610e50
 def nwgm(logits: Tensor, prior: Tensor | ArrayLike) -> Tensor:
@@ -30,15 +38,15 @@ def nwgm(logits: Tensor, prior: Tensor | ArrayLike) -> Tensor:
     `prior` is `[strata]` or `[..., strata]`, and sums to 1. The result is at least float32.
     It approximates `exact_adjustment`, to within `nwgm_error_bound`; see the nwgm lesson.
     """
-    weights = as_prior(prior, logits)[..., None]
-    require_finite(logits, "logits")
-    return (weights * logits).sum(-2).softmax(-1)
+    mean = prior_mean(logits, prior)
+    require_finite(mean, "logits")
+    return mean.softmax(-1)
 
 # %% ../../nbs/neural/nwgm.ipynb #49c030ca
 def nwgm_error_bound(logits: Tensor, prior: Tensor | ArrayLike) -> Tensor:
     """An upper bound on the total variation between `nwgm` and `exact_adjustment`: `[...]`."""
-    weights = as_prior(prior, logits)[..., None]
-    log_geometric = (weights * logits.to(weights.dtype).log_softmax(-1)).sum(-2)
+    log_geometric = prior_mean(as_strata(logits).log_softmax(-1), prior)
+    require_finite(log_geometric, "logits")
     return -log_geometric.logsumexp(-1).expm1()
 
 
@@ -65,6 +73,9 @@ class ConfounderDictionary(nn.Module):
     ) -> None:
         super().__init__()
         self.register_buffer("prior", as_prior(prior, entries).to(entries.dtype))
+        if entries.ndim != 2 or self.prior.ndim != 1:
+            raise InputError("Give [strata, width] entries, and a prior of shape [strata].")
+        require_finite(entries, "entries")
         self.register_buffer("entries", entries.detach().clone())
         self.width = entries.shape[1]
         self.attends = query_width is not None
@@ -78,18 +89,26 @@ class ConfounderDictionary(nn.Module):
         cls, features: Tensor, strata: Tensor, query_width: int | None = None
     ) -> "ConfounderDictionary":
         """Each stratum's mean feature and its share. `strata` numbers them from 0."""
-        if features.ndim != 2 or strata.shape != features.shape[:1]:
-            raise InputError("Give [examples, width] features, and one stratum for each example.")
-        sizes = cross_count(strata, torch.zeros_like(strata))[:, 0].to(features.device)
-        members = nn.functional.one_hot(strata.to(features.device, torch.long)).T / sizes[:, None]
-        return cls(members.to(features.dtype) @ features, sizes / sizes.sum(), query_width)
+        if not (torch.is_tensor(features) and features.is_floating_point() and features.ndim == 2):
+            raise InputError("The features must be a floating-point [examples, width] tensor.")
+        strata = as_positions("strata", strata, features.shape[:1], None).to(features.device)
+        sizes = cross_count(strata, torch.zeros_like(strata))[:, 0]
+        rows = features.detach().to(torch.promote_types(features.dtype, torch.float32))
+        order, starts = strata.argsort(stable=True), sizes.cumsum(0) - sizes
+        sums = nn.functional.embedding_bag(order, rows.contiguous(), starts, mode="sum")
+        return cls((sums / sizes[:, None]).to(features.dtype), sizes / sizes.sum(), query_width)
 
     def forward(self, query: Tensor) -> Tensor:
-        weights = self.prior.expand(*query.shape[:-1], -1)
-        if self.attends:
-            scores = self.query(query) @ self.key(self.entries).T / math.sqrt(self.width)
-            weights = weights * scores.softmax(-1)
-        return weights @ self.entries
+        if not self.attends:
+            return self.prior.expand(*query.shape[:-1], -1) @ self.entries
+        require_rows(query, self.query.in_features, self.entries)
+        keys = self.key(self.entries) / math.sqrt(self.width)
+        if query.shape[:-1].numel() > len(keys):  # project whichever are fewer
+            scores = query @ (keys @ self.query.weight).T
+        else:
+            scores = self.query(query) @ keys.T
+        read: Tensor = (self.prior * scores.softmax(-1)) @ self.entries
+        return read
 
 # %% ../../nbs/neural/nwgm.ipynb #afbabd86
 class DictionaryHead(nn.Module):
@@ -125,10 +144,23 @@ class AdjustedHead(nn.Module):
 
     def forward(self, features: Tensor, strata: Tensor) -> Tensor:
         """The logits of P(Y | x, z), with each example's own stratum."""
-        logits: Tensor = self.from_input(features) + self.from_stratum[strata]
+        require_rows(features, self.from_input.in_features, self.prior)
+        strata = as_positions("strata", strata, features.shape[:-1], len(self.prior))
+        habits = nn.functional.embedding(strata.to(features.device), self.from_stratum)
+        logits: Tensor = self.from_input(features) + habits
         return logits
 
     def intervene(self, features: Tensor, exact: bool = True) -> Tensor:
         """P(Y | do(x)): the exact sum over strata, or its NWGM."""
-        logits = self.from_input(features)[..., None, :] + self.from_stratum
-        return (exact_adjustment if exact else nwgm)(logits, self.prior)
+        require_rows(features, self.from_input.in_features, self.prior)
+        prior = self.prior.to(torch.promote_types(self.prior.dtype, torch.float32))
+        logits: Tensor = self.from_input(features).to(prior)
+        habits = self.from_stratum.to(prior)
+        with torch.autocast(prior.device.type, enabled=False):
+            if exact:
+                u, v = logits.softmax(-1), habits.softmax(-1)
+                chances = u * (prior / (u @ v.T) @ v)
+            else:
+                chances = (logits + prior @ habits).softmax(-1)
+        require_finite(chances, "features or weights")
+        return chances

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from ..core.errors import InputError, require_count
+from ..core.errors import require_count
+from .checks import require_between, require_rows
 
 # %% ../../nbs/neural/tde.ipynb #0d0b7d41
 def unit_groups(vectors: Tensor, groups: int) -> Tensor:
     """Split `[..., width]` into `[..., groups, width / groups]`, each of length 1 (or 0)."""
-    return normalize(
-        pad(vectors, (0, -vectors.shape[-1] % groups)).unflatten(-1, (groups, -1)), dim=-1, eps=1e-7
-    )
+    if short := -vectors.shape[-1] % groups:
+        vectors = pad(vectors, (0, short))
+    return normalize(vectors.unflatten(-1, (groups, -1)), dim=-1, eps=1e-7)
 
 
 def remove_direction(features: Tensor, direction: Tensor, alpha: float) -> Tensor:
@@ -50,35 +51,30 @@ class DeconfoundedHead(nn.Module):
         super().__init__()
         require_count("groups", groups)
         require_count("width", width, least=groups)
-        self.groups, self.alpha, self.tau, self.gamma, self.momentum = (
-            groups,
-            alpha,
-            tau,
-            gamma,
-            momentum,
-        )
+        require_count("classes", classes)
+        require_between(0, math.inf, alpha=alpha, tau=tau, gamma=gamma)
+        require_between(0, 1, momentum=momentum)
+        self.groups, self.alpha, self.momentum = groups, alpha, momentum
+        self.tau, self.gamma = tau, gamma
         self.weight = nn.Parameter(torch.empty(classes, groups, math.ceil(width / groups)))
         nn.init.uniform_(self.weight, -(width**-0.5), width**-0.5)
         self.register_buffer("direction", torch.zeros(width))
 
     def logits(self, features: Tensor, alpha: float = 0.0) -> Tensor:
         """The total direct effect at this strength. At 0, the plain logits."""
-        if features.shape[-1] != len(self.direction):
-            raise InputError(
-                f"This head takes {len(self.direction)} features, not {features.shape[-1]}."
-            )
-        grouped = unit_groups(features, self.groups)
-        if alpha:
-            grouped = remove_direction(grouped, unit_groups(self.direction, self.groups), alpha)
-        weight = self.weight / (self.weight.norm(dim=-1, keepdim=True) + self.gamma)
-        logits: Tensor = self.tau / self.groups * grouped.flatten(-2) @ weight.flatten(1).T
-        return logits
+        require_rows(features, len(self.direction), self.weight)
+        lengths = torch.linalg.vector_norm(self.weight, dim=-1, keepdim=True)
+        weight = self.weight * (self.tau / self.groups / (lengths + self.gamma))
+        if alpha:  # a projection is symmetric, so the weights can lose it in place of every row
+            weight = remove_direction(weight, unit_groups(self.direction, self.groups), alpha)
+        return unit_groups(features, self.groups).flatten(-2) @ weight.flatten(1).T
 
     def forward(self, features: Tensor) -> Tensor:
         logits = self.logits(features, 0.0 if self.training else self.alpha)
         if self.training and features.numel():
             mean = features.detach().reshape(-1, len(self.direction)).mean(0)
-            self.direction.mul_(self.momentum).add_(mean)
+            # Mixed precision skips a batch that overflows, and so must the direction.
+            self.direction.mul_(self.momentum).add_(mean.nan_to_num(0, 0, 0))
         return logits
 
 # %% ../../nbs/neural/tde.ipynb #a7d437f5

@@ -59,15 +59,18 @@ def number_labels(
     name: str, labels: Any, rows: int | None = None
 ) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """The distinct labels, and each row's position among them."""
-    values = np.asarray(on_host(labels))
+    values = labels if isinstance(labels, pd.Series) else np.asarray(on_host(labels))
     if values.ndim != 1 or not len(values) or rows not in (None, len(values)):
         wanted = "each row" if rows is None else f"each of the {rows:,} rows"
         raise InputError(f"{name} needs one value for {wanted}, not shape {list(values.shape)}.")
-    _require_present(
-        name, np.asarray(labels, object) if isinstance(labels, list | tuple) else values
-    )
+    if isinstance(labels, list | tuple):
+        _require_present(name, np.asarray(labels, object))
     try:
-        return np.unique(values, return_inverse=True)
+        codes, distinct = pd.factorize(values)  # so that only the distinct labels are sorted
+        if codes.min() < 0:
+            _require_present(name, np.asarray(values))
+        names, places = np.unique(np.asarray(distinct), return_inverse=True)
+        return names, places[codes]
     except TypeError as error:
         raise InputError(f"{name} mixes types. Make them all text, or all numbers.") from error
 

@@ -41,17 +41,24 @@ def count_groups(
     return counts, (rows, columns)
 
 # %% ../../nbs/vision/groups.ipynb #ad9e407a
+_LEVELS = ["label", "context"]
+
+
 def group_accuracy(
     labels: ArrayLike | Tensor, predictions: ArrayLike | Tensor, context: ArrayLike | Tensor
 ) -> pd.DataFrame:
     """The `accuracy` and number of `examples` for each label and context that occur together."""
-    names, codes = number_labels("labels", labels)
-    columns = {"label": names[codes]}
-    for name, values in [("predictions", predictions), ("context", context)]:
-        names, numbers = number_labels(name, values, len(codes))
-        columns[name] = names[numbers]
-    with refusing():  # text beside numbers, or probabilities, would all count as wrong
-        unique_labels(*(pd.unique(columns[name]).tolist() for name in ("label", "predictions")))
-    table = pd.DataFrame(columns)
-    right = table["label"] == table["predictions"]
-    return right.groupby([table["label"], table["context"]]).agg(accuracy="mean", examples="size")
+    names, truths = number_labels("labels", labels)
+    guessed, guesses = number_labels("predictions", predictions, len(truths))
+    places, columns = number_labels("context", context, len(truths))
+    positions = {name: number for number, name in enumerate(names.tolist())}
+    meant = np.array([positions.get(name, -1) for name in guessed.tolist()])
+    if (meant < 0).any():
+        with refusing():  # text beside numbers, or probabilities, would all count as wrong
+            unique_labels(names.tolist(), guessed.tolist())
+    groups, cells = pd.factorize(truths * len(places) + columns, sort=True)
+    sizes, right = np.bincount(groups), np.bincount(groups, meant[guesses] == truths)
+    index = pd.MultiIndex(
+        [names, places], divmod(cells, len(places)), names=_LEVELS, verify_integrity=False
+    )
+    return pd.DataFrame({"accuracy": right / sizes, "examples": sizes}, index)

@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -21,6 +20,7 @@ from torch.nn.functional import embedding, normalize, pad
 from ..core.devices import Device, on_host, resolve_device
 from ..core.errors import InputError, require_aligned, require_count, require_known
 from ..core.progress import progress
+from ..neural.tde_classifier import DirectionClassifier
 from .base_classes import BaseClasses
 from .episode_heads import HEADS, Heads, fit_heads
 from .episodes import Episodes, EpisodeScores
@@ -35,7 +35,7 @@ from causalnb.vision.feature_tables import (
 from .few_shot import class_context, feature_strata, hardness, merge_heads
 
 # %% ../../nbs/vision/ifsl.ipynb #83eea508
-class IFSLClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+class IFSLClassifier(DirectionClassifier):
     """Interventional few-shot learning on fixed features. See the few_shot lesson.
 
     It uses only the direction of each row of features, so it is meant for embeddings. Every class
@@ -106,16 +106,6 @@ class IFSLClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         inputs = _inputs(self._fitted_as, rows, self.heads_.weight.device)
         logits = self.heads_.logits(inputs[:, None])[0].cpu().double()
         return np.asarray(merge_heads(logits, self._fitted_as.merge))
-
-    def predict(self, X: ArrayLike | Tensor) -> NDArray[Any]:
-        """The likeliest class of each row."""
-        best = self.predict_proba(X).argmax(1)
-        return np.asarray(self.classes_[best])
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.poor_score = True  # in two dimensions, a direction says too little
-        return tags
 
 # %% ../../nbs/vision/ifsl.ipynb #31f0a6b7
 def _design(classifier: IFSLClassifier, width: int) -> tuple[int, bool]:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+from scipy.linalg import eigh
 from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils import check_X_y
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 from ..core.devices import Device, on_host, resolve_device
 from ..core.errors import InputError, require_count, require_known
 from ..core.training import train
-from .environments import log_probabilities
+from .environments import Batch, Environments
 from causalnb.vision.feature_tables import (
     as_labels,
     full_precision,
@@ -31,10 +32,11 @@ from causalnb.vision.feature_tables import (
     refusing,
     require_amount,
 )
-from .representations import irm_penalty, vrex_penalty
+from .representations import risk_variance, squared_slopes
+from .sources import CLASS_MIXES, read_sources
 
 # %% ../../nbs/vision/invariant.ipynb #7b5057b8
-_PENALTIES = {"irm": irm_penalty, "vrex": vrex_penalty}
+_PENALTIES = {"irm": squared_slopes, "vrex": risk_variance}
 _Labels = ArrayLike | Tensor | None
 
 
@@ -56,6 +58,10 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     components
         The number of principal components to use, or None for all. With many, and little weight
         decay, a penalty is met by fitting noise. "auto" is 32, or four a class if that is more.
+    class_mix
+        Why the environments' shares of the classes differ. "sampled": some collected more of a
+        class, which weights undo. "caused": the causes differ, and nothing is weighted. "same",
+        the default, refuses shares that clearly differ.
     steps
         Steps of Adam on the whole training set.
 
@@ -72,11 +78,13 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         strength: float = 1000.0,
         weight_decay: float = 1e-3,
         components: int | str | None = "auto",
+        class_mix: str = "same",
         steps: int = 300,
         device: Device = "auto",
     ) -> None:
         self.penalty, self.strength, self.weight_decay = penalty, strength, weight_decay
-        self.components, self.steps, self.device = components, steps, device
+        self.components, self.class_mix = components, class_mix
+        self.steps, self.device = steps, device
 
     def fit(
         self,
@@ -134,13 +142,15 @@ def _whiten(centred: Tensor, components: int) -> tuple[Tensor, Tensor, Tensor]:
 
     It overwrites `centred`.
     """
-    size = torch.maximum(centred.max(), -centred.min()).clamp(min=1e-30)
+    size = torch.stack(centred.aminmax()).abs().max().clamp(min=1e-30)
     centred /= size
     wide = len(centred) < centred.shape[1]  # then the rows' products make the smaller matrix
-    products = centred @ centred.T if wide else centred.T @ centred
-    squares, axes = (part.flip(-1) for part in torch.linalg.eigh(products.cpu().double()))
-    kept = min(components, int((squares > 1e-6 * squares[0]).sum()))
-    shares, squares = (squares / squares.sum())[:kept].to(centred), squares[:kept].to(centred)
+    rows: Any = centred.numpy() if centred.is_cpu else centred  # NumPy computes only one triangle
+    products = on_host(rows @ rows.T if wide else rows.T @ rows).astype(float)
+    leading = max(0, len(products) - components), len(products) - 1
+    squares, axes = (torch.tensor(x).flip(-1) for x in eigh(products, subset_by_index=leading))
+    kept = int((squares > 1e-6 * squares[0]).sum())
+    shares, squares = (squares / products.trace())[:kept].to(centred), squares[:kept].to(centred)
     axes = axes[:, :kept].to(centred)
     if wide:
         axes = centred.T @ axes / squares.sqrt()
@@ -153,56 +163,39 @@ def _train_heads(
     inputs: Tensor,
     shares: Tensor,
     labels: Tensor,
-    environments: Tensor | None,
+    environments: Environments,
+    sizes: Tensor,
 ) -> Tensor:
     """`[copies, classes, components + 1]` coefficients, the last of which is the bias."""
     penalty, steps, classes = _PENALTIES[copies[0].penalty], copies[0].steps, int(labels.max()) + 1
     strengths, decays = inputs.new_tensor([(c.strength, c.weight_decay) for c in copies]).T
     decays = decays[:, None, None] / 2 * nn.functional.pad(1 / shares, (0, 1))
     columns = nn.functional.pad(inputs, (0, 1), value=1).T.contiguous()
-    count = None if environments is None else int(environments.max()) + 1
-    heads = nn.ParameterList([inputs.new_zeros(len(copies), classes, len(columns))])
-    clock = itertools.count()
+    weights = nn.Parameter(inputs.new_zeros(len(copies), classes, len(columns)))
+    pooled, clock = -sizes @ environments.members, itertools.count()
 
     def loss(_: nn.Module, __: Tensor) -> Tensor:
-        logits = (heads[0].flatten(0, 1) @ columns).unflatten(0, (-1, classes)).mT
-        risks: Tensor = (decays * heads[0].square()).sum((1, 2))
-        risks = risks - log_probabilities(logits, labels)[1].mean(1)
-        if environments is None:
-            return risks.sum()
+        batch = Batch.of(weights @ columns, labels, environments)
+        risk = (batch.own @ pooled).sum() + (decays * weights.square()).sum()
+        if len(sizes) == 1:
+            return risk
         now: Tensor = strengths.minimum(strengths ** min(1, 2 * next(clock) / steps))
-        penalties = penalty(logits, labels, environments, count)
-        return (risks + now * penalties).sum()
+        return risk + now @ penalty(batch)
 
-    optimizer = torch.optim.AdamW(heads.parameters(), 0.05, (0.9, 0.99), weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW([weights], 0.05, (0.9, 0.99), weight_decay=0, fused=True)
+    heads = nn.ParameterList([weights])
     train(heads, optimizer, [inputs[:1]], loss, epochs=steps, device=inputs.device)  # one batch
-    coefficients: Tensor = heads[0].detach()
-    return coefficients
+    return weights.detach()
 
 # %% ../../nbs/vision/invariant.ipynb #8116afdc
 def _check_settings(classifier: InvariantClassifier) -> None:
     require_known("penalty", classifier.penalty, _PENALTIES)
+    require_known("class_mix", classifier.class_mix, CLASS_MIXES)
     require_amount("strength", classifier.strength, zero=True)
     require_amount("weight_decay", classifier.weight_decay, zero=True)
     require_count("steps", classifier.steps)
     if classifier.components not in ("auto", None):
         require_count("components", classifier.components)
-
-
-def _number_environments(environments: _Labels, labels: NDArray[np.intp]) -> NDArray[np.intp]:
-    if environments is None:
-        raise InputError("A penalty needs each row's source: fit(X, y, environments=...).")
-    names, numbers = number_labels("environments", environments, len(labels))
-    if len(names) < 2 or np.bincount(numbers).min() < 2:
-        raise InputError(
-            f"A penalty compares two or more environments, of two or more rows each. These make "
-            f"{len(names):,}, and the smallest has {np.bincount(numbers).min():,}."
-        )
-    if np.unique(np.c_[numbers, labels], axis=0).shape[0] == len(names):
-        raise InputError(
-            "Each environment holds only one class, so nothing can tell the class from its source."
-        )
-    return numbers
 
 # %% ../../nbs/vision/invariant.ipynb #6c307547
 @torch.inference_mode(False)
@@ -217,15 +210,17 @@ def _fit_together(copies: list[InvariantClassifier], X: Any, y: Any, environment
         check_classification_targets(y)
     if len(classes) < 2:
         raise InputError("The labels hold only one class, and a classifier needs two or more.")
-    place, sources = resolve_device(first.device), None
-    if any(copy.strength for copy in copies):
-        sources = torch.tensor(_number_environments(environments, codes), device=place)
+    place, numbers, weights = resolve_device(first.device), 0 * codes, np.ones(len(codes))
+    if any(copy.strength for copy in copies) or first.class_mix == "sampled":
+        numbers, weights = read_sources(environments, classes, codes, first.class_mix)
 
     features = torch.tensor(np.ascontiguousarray(rows), device=place)
+    sources = Environments.of(torch.tensor(numbers), features.new_tensor(weights))
     components = max(32, 4 * len(classes)) if first.components == "auto" else first.components
     centre = features.mean(0)
     whitening, inputs, shares = _whiten(features.sub_(centre), int(components or rows.shape[1]))
-    fitted = _train_heads(copies, inputs, shares, torch.tensor(codes, device=place), sources)
+    labels, sizes = torch.tensor(codes, device=place), features.new_tensor(np.bincount(numbers))
+    fitted = _train_heads(copies, inputs, shares, labels, sources, sizes / len(codes))
     centre, whitening, fitted = (part.cpu().double() for part in (centre, whitening, fitted))
     for copy, coefficients in zip(copies, fitted, strict=True):
         validate_data(copy, X, skip_check_array=True)  # records the width and the columns' names
