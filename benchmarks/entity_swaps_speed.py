@@ -1,28 +1,31 @@
-"""Swaps beside neraug, scores beside seqeval, and the generator beside one built on transformers.
+"""Tagging and entity swaps
 
-The plain generator has the same frozen encoder, precision, candidates, steps and batch size. Its
-tagger is AutoModelForTokenClassification, and it predicts through the token-classification
-pipeline. With --large, ours is also fitted on 10,000 sentences, which takes two minutes more.
+The transformers version is `AutoModelForTokenClassification` on the same frozen MiniLM, with the same precision, candidates, steps and batch size. It predicts through the token-classification pipeline, and hides words with a hook, without intervals. Its time for the larger fits is ten times its time for a tenth of the sentences and steps. neraug and displaCy check no spans, and neraug drops no repeats.
+
+Prediction and `entity_effects` are under 2x in bfloat16, because both sides spend nine tenths of their time in the same encoder. `Highlights` spends most of its time checking the spans.
 """
 
-import json
-import sys
-import time
-import timeit
+from copy import deepcopy
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 import transformers
-from peers import run_peer
 from seqeval.metrics import classification_report
+from tagging_peers import NERAUG, SPACY, displacy_marks, neraug_swaps, peer_timing
+from timing import compare, gap, measure, row, section
 
-from causalnb import EntitySwapTagger, span_scores, swap_entities
+from causalnb import (
+    EntitySwapTagger,
+    Highlights,
+    Tagger,
+    entity_effects,
+    span_scores,
+    swap_entities,
+)
 from causalnb.core.devices import inference_dtype, seeded
 from causalnb.core.models import load_model
-from causalnb.language.spans import check_spans, cut_words, span_f1, to_bio
+from causalnb.language.spans import check_spans, cut_words, from_bio, span_f1, to_bio
 from causalnb.text.embeddings import ENGLISH_MODEL
 from causalnb.worlds.newsroom import TYPES, newsroom_world, write_news
 
@@ -36,107 +39,151 @@ def news(rows, seed, coupling=0.95):
     return texts, check_spans(texts, table["spans"])
 
 
-def once(call):
-    started = time.process_time()
-    result = call()
-    return time.process_time() - started, result
-
-
-def best(call):
-    return min(timeit.repeat(call, timer=time.process_time, number=1, repeat=3))
-
-
-def show(task, rival, ours, theirs, note):
-    print(f"| {task} | {ours:.3g} | {rival} | {theirs:.3g} | {theirs / ours:.1f}x | {note} |")
-
-
-def plain_tagger(texts, spans):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(ENGLISH_MODEL)
-    network = transformers.AutoModelForTokenClassification.from_pretrained(
-        ENGLISH_MODEL, id2label=dict(enumerate(TAGS))
-    )
-    network.base_model.requires_grad_(False).to(inference_dtype(torch.device("cpu")))
-    network.classifier.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-    optimizer = torch.optim.AdamW(network.classifier.parameters(), 0.03, fused=True)
-    for rows in np.random.default_rng(0).integers(len(texts), size=(STEPS, 8)):
-        batch = tokenizer([texts[row] for row in rows], padding=True, return_tensors="pt")
-        labels = torch.full_like(batch["input_ids"], -100)
-        for i, (row, encoding) in enumerate(zip(rows, batch.encodings, strict=True)):
-            offsets = [pair for pair in encoding.offsets if pair[1]]
-            tags = [TAGS.index(tag) for tag in to_bio(offsets, spans[row])]
-            labels[i, 1 : len(tags) + 1] = torch.tensor(tags)
-        network(**batch, labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    pipeline = transformers.pipeline(
-        "token-classification",
-        network,
-        tokenizer=tokenizer,
-        aggregation_strategy="first",
-        device="cpu",
-    )
-    return lambda texts: [
-        [(found["start"], found["end"], found["entity_group"]) for found in row]
-        for row in pipeline(texts, batch_size=32)
-    ]
-
-
-def plain_generator(texts, spans):
-    made = list(swap_entities(texts, spans, SWAPS))
-    found = plain_tagger(texts, spans)([swap.text for swap in made])
-    kept = [s for s, row in zip(made, found, strict=True) if s.spans[s.which] in row]
-    return plain_tagger(texts + [s.text for s in kept], spans + [s.spans for s in kept])
-
-
-def swaps_and_scores(rows):
-    texts, spans = news(rows, 1)
+def as_words(texts, spans):
     cuts = list(map(cut_words, texts))
     words = [[text[a:b] for a, b in cut] for text, cut in zip(texts, cuts, strict=True)]
-    tags = list(map(to_bio, cuts, spans))
-    with TemporaryDirectory() as folder:
-        (path := Path(folder, "sentences.json")).write_text(json.dumps([words, tags, SWAPS]))
-        peer = Path(__file__).with_name("entity_swaps_peer.py")
-        theirs = run_peer(["neraug==0.1.1"], peer, path)
-    ours = best(lambda: list(swap_entities(texts, spans, SWAPS)))
-    note = "ours also checks spans and drops repeats"
-    show(f"{SWAPS} swaps of {rows:,} sentences", "neraug", ours, theirs, note)
+    return words, list(map(to_bio, cuts, spans))
 
-    found = [row if i % 3 else [row[0]._replace(label="place")] for i, row in enumerate(spans)]
-    guesses = list(map(to_bio, cuts, found))
-    score = partial(span_scores, spans, found)
-    report = partial(classification_report, tags, guesses, output_dict=True)
-    gap = abs(score().loc["micro avg", "f1"] - report()["micro avg"]["f1-score"])
-    show(
-        f"scores of {rows:,} sentences",
-        "seqeval",
-        best(score),
-        best(report),
-        f"F1 differs by {gap:.0g}",
+
+class PlainTagger:
+    def __init__(self, dtype):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(ENGLISH_MODEL)
+        self.network = transformers.AutoModelForTokenClassification.from_pretrained(
+            ENGLISH_MODEL, id2label=dict(enumerate(TAGS))
+        )
+        self.network.base_model.requires_grad_(False).to(dtype)
+        self.network.classifier.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+        options = {"tokenizer": self.tokenizer, "aggregation_strategy": "first", "device": "cpu"}
+        self.pipeline = transformers.pipeline("token-classification", self.network, **options)
+
+    def fit(self, texts, spans):
+        with seeded(0):
+            self.network.classifier.reset_parameters()
+        optimizer = torch.optim.AdamW(self.network.classifier.parameters(), 0.03, fused=True)
+        for rows in np.random.default_rng(0).integers(len(texts), size=(STEPS, 8)):
+            batch = self.tokenizer([texts[row] for row in rows], padding=True, return_tensors="pt")
+            labels = torch.full_like(batch["input_ids"], -100)
+            for i, encoding in enumerate(batch.encodings):
+                offsets = [pair for pair in encoding.offsets if pair[1]]
+                tags = [TAGS.index(tag) for tag in to_bio(offsets, spans[rows[i]])]
+                labels[i, 1 : len(tags) + 1] = torch.tensor(tags)
+            self.network(**batch, labels=labels).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return self
+
+    def fit_with_swaps(self, texts, spans):
+        made = list(swap_entities(texts, spans, SWAPS))
+        found = self.fit(texts, spans).predict([swap.text for swap in made])
+        kept = [s for s, seen in zip(made, found, strict=True) if s.spans[s.which] in seen]
+        return self.fit(texts + [s.text for s in kept], spans + [s.spans for s in kept])
+
+    def predict(self, texts):
+        rows = self.pipeline(texts, batch_size=32)
+        return [[(s["start"], s["end"], s["entity_group"]) for s in found] for found in rows]
+
+    @torch.no_grad()
+    def f1_without(self, texts, spans, hide):
+        found = []
+        for start in range(0, len(texts), 32):
+            batch = self.tokenizer(texts[start : start + 32], padding=True, return_tensors="pt")
+            cuts = [[pair for pair in each.offsets if pair[1]] for each in batch.encodings]
+            kept = torch.ones(*batch["input_ids"].shape, 1, dtype=torch.bool)
+            for i, cut in enumerate(cuts):
+                tags = to_bio(cut, spans[start + i])
+                kept[i, 1 : len(cut) + 1, 0] = torch.tensor([not hide(tag) for tag in tags])
+            embeddings = self.network.base_model.embeddings
+            with embeddings.register_forward_hook(lambda _, __, x, kept=kept: x * kept):
+                best = self.network(**batch).logits.argmax(-1).tolist()
+            for cut, tags in zip(cuts, best, strict=True):
+                found.append(from_bio(cut, [TAGS[tag] for tag in tags[1 : len(cut) + 1]]))
+        return span_f1(spans, found)
+
+    def effects(self, texts, spans):
+        rules = lambda tag: False, "O".__ne__, "O".__eq__
+        return [self.f1_without(texts, spans, rule) for rule in rules]
+
+
+def swaps_and_marks(corpora):
+    swapped = peer_timing(NERAUG, neraug_swaps, [as_words(*each) for each in corpora], SWAPS)
+    for corpus, theirs in zip(corpora, swapped, strict=True):
+        ours = measure(lambda corpus=corpus: list(swap_entities(*corpus, SWAPS)))
+        note = f"{len(ours.result):,} distinct sentences against {theirs.result:,}"
+        row("`swap_entities`", f"{len(corpus[0]):,} sentences", ours, "neraug", theirs, note)
+    for corpus, theirs in zip(corpora, peer_timing(SPACY, displacy_marks, corpora), strict=True):
+        ours = measure(lambda corpus=corpus: Highlights(*corpus)._repr_html_().count("<mark"))
+        note = f"{ours.result:,} marks against {theirs.result:,}"
+        row("`Highlights`", f"{len(corpus[0]):,} sentences", ours, "displaCy", theirs, note)
+
+
+def scores(texts, spans):
+    found = [true if i % 3 else [true[0]._replace(label="place")] for i, true in enumerate(spans)]
+    tags, guesses = as_words(texts, spans)[1], as_words(texts, found)[1]
+    compare(
+        "`span_scores`",
+        f"{len(texts):,} sentences",
+        partial(span_scores, spans, found),
+        {"seqeval": partial(classification_report, tags, guesses, output_dict=True)},
+        lambda a, b: gap(a.loc["micro avg", "f1"], b["micro avg"]["f1-score"]),
+    )
+
+
+def fits(kind, plain_fit):
+    (tests, gold), small = news(200, 23, coupling=0), news(100, 22)
+    theirs = measure(partial(plain_fit, *small), warm_up=False)
+    against = f" against {span_f1(gold, theirs.result.predict(tests)):.2f}"
+    for times, corpus in [(1, small), (10, news(1000, 24))]:
+        tagger = kind(ENGLISH_MODEL, steps=times * STEPS, device="cpu")
+        ours = measure(partial(tagger.fit, *corpus), warm_up=False)
+        given = f"{len(corpus[0]):,} sentences, {times * STEPS:,} steps"
+        note = f"F1 {tagger.score(tests, gold):.2f}{against * (times == 1)}"
+        row(f"`{kind.__name__}`.fit", given, ours, "transformers", theirs.scaled(times), note)
+    return tagger
+
+
+def predictions(tagger, plain, rows, precision=""):
+    texts, gold = news(rows, 25, coupling=0)
+    compare(
+        "`Tagger`.predict",
+        f"{rows:,} sentences{precision}",
+        partial(tagger.predict, texts),
+        {"transformers pipeline": partial(plain.predict, texts)},
+        lambda *found: "F1 {:.2f} against {:.2f}".format(*(span_f1(gold, f) for f in found)),
+        warm_up=rows < 100,
+    )
+
+
+def effects(tagger, plain, rows):
+    corpus = news(rows, 26, coupling=0)
+    compare(
+        "`entity_effects`",
+        f"{rows:,} sentences",
+        partial(entity_effects, tagger, *corpus),
+        {"transformers": partial(plain.effects, *corpus)},
+        lambda a, b: f"entity {a.entity.value:+.2f} against {b[1] - b[0]:+.2f}",
+        warm_up=False,
     )
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print("| Task | CPU seconds | Beside | Its CPU seconds | Speed-up | Agreement |")
-    print("|---|---|---|---|---|---|")
-    for rows in (500, 10_000):
-        swaps_and_scores(rows)
-    load_model(ENGLISH_MODEL, "text", "cpu")  # so that neither side pays for the first imports
-    (texts, spans), (tests, gold) = news(100, 2), news(1000, 3, coupling=0)
-    ours, tagger = once(lambda: EntitySwapTagger(steps=STEPS, device="cpu").fit(texts, spans))
-    with seeded(0):
-        theirs, predict = once(lambda: plain_generator(texts, spans))
-    (tagging, found), (piping, piped) = (
-        once(lambda: tagger.predict(tests)),
-        once(lambda: predict(tests)),
+    section(__doc__)
+    swaps_and_marks(corpora := [news(500, 20), news(10_000, 21)])
+    for corpus in corpora:
+        scores(*corpus)
+    EntitySwapTagger(steps=2, device="cpu").fit(*news(9, 0))  # loads the model and the optimiser
+    plain = PlainTagger(inference_dtype(torch.device("cpu")))
+    fits(EntitySwapTagger, plain.fit_with_swaps)
+    fits(Tagger, plain.fit)
+    tagger = Tagger(ENGLISH_MODEL, steps=STEPS, device="cpu").fit(*news(100, 22))
+    for rows in (10, 1000):
+        predictions(tagger, plain, rows)
+    exact = PlainTagger(torch.float32)
+    exact.network.classifier.load_state_dict(plain.network.classifier.state_dict())
+    wide = deepcopy(tagger).set_params(
+        model=load_model(ENGLISH_MODEL, "text", "cpu", torch.float32)
     )
-    note = f"F1 {span_f1(gold, found):.2f} against {span_f1(gold, piped):.2f}"
-    show(f"fit on 100 sentences, {STEPS} steps", "transformers", ours, theirs, note)
-    show("tag 1,000 sentences", "transformers pipeline", tagging, piping, note)
-    if "--large" in sys.argv:
-        ours, tagger = once(lambda: EntitySwapTagger(device="cpu").fit(*news(10_000, 4)))
-        print(
-            f"| fit on 10,000 sentences | {ours:.3g} | | | | F1 {tagger.score(tests, gold):.2f} |"
-        )
+    predictions(wide, exact, 200, ", float32")
+    for rows in (20, 1000):
+        effects(tagger, plain, rows)

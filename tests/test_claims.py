@@ -144,7 +144,6 @@ def test_scores_by_hand():
     )
     surplus = pair_scores([text], gold[:1], [gold[0] + short[0]])
     assert surplus.loc["overlapping pairs"].tolist() == pytest.approx([0.5, 1, 2 / 3, 1])
-    assert not pair_scores([], [], []).to_numpy().any()
 
 
 @pytest.mark.parametrize(

@@ -14,16 +14,32 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .recurrent import pick, starts_of
+from .recurrent import Indices, pick, runs, starts_of
 
 # %% ../../nbs/language/crf.ipynb #61dc01f2
 _NEVER = -1e4
 
 
-def _log_product(left: Tensor, right: Tensor) -> Tensor:
-    rows, columns = left.detach().amax(-1, keepdim=True), right.detach().amax(-2, keepdim=True)
-    product = (left - rows).exp() @ (right - columns).exp()
-    return product.clamp_min(1e-36).log() + rows + columns
+def _sweep(words: Tensor, steps: Tensor, sizes: Indices) -> tuple[Tensor, Tensor]:
+    """For each word, the weights of the tag before it given the text before it, and of its own
+    tag given the text from it on. `words` and `steps` are the exponentials of the scores."""
+    starts, time = starts_of(sizes), np.arange(sizes.max())[:, None]
+    time = np.minimum(time, sizes - 1)  # a finished text repeats its last word, to no effect
+    states = pick(words, np.stack([starts + time, starts + sizes - 1 - time], 1))
+    ways = torch.stack([steps, steps.T])
+    arriving = torch.stack([steps[0], torch.ones_like(steps[0])])[:, None]
+    for state in states:  # [2 ways, texts, tags]
+        state.mul_(arriving).div_(state.sum(-1, keepdim=True))
+        arriving = state.bmm(ways)
+    opening = torch.eye(1, len(steps), dtype=steps.dtype, device=steps.device)
+    table = torch.cat([opening, states.flatten(0, 2)])
+    text, place, stride = (
+        np.repeat(np.arange(len(sizes)), sizes),
+        runs(0 * sizes, sizes),
+        len(sizes),
+    )
+    before = np.where(place, 1 + 2 * (place - 1) * stride + text, 0)
+    return pick(table, before), pick(table, 1 + (2 * (sizes[text] - place) - 1) * stride + text)
 
 # %% ../../nbs/language/crf.ipynb #1e346fbf
 class CRF(nn.Module):
@@ -42,17 +58,19 @@ class CRF(nn.Module):
 
     def log_partition(self, logits: Tensor, lengths: Sequence[int]) -> Tensor:
         """For each text, the log of the sum of `exp(score)` over its tag sequences."""
-        sizes, steps = np.asarray(lengths), self.transitions()
-        time = np.arange(sizes.max())
-        present = time < sizes[:, None]
-        words = pick(logits, (starts_of(sizes)[:, None] + time) * present)
-        identity = torch.full_like(steps, _NEVER).fill_diagonal_(0)
-        real = torch.as_tensor(present, device=logits.device)[..., None, None]
-        chain = torch.where(real, steps + words[:, :, None], identity)
-        while (count := chain.shape[1]) > 1:
-            pairs, odd = chain.split([count - count % 2, count % 2], 1)
-            chain = torch.cat([_log_product(*pairs.unflatten(1, (-1, 2)).unbind(2)), odd], 1)
-        return chain[:, 0, 0].logsumexp(-1)
+        sizes, wide = np.asarray(lengths), torch.float32 if logits.is_mps else torch.float64
+        scores, steps = logits.to(wide), self.transitions().to(wide).exp()
+        fixed = scores.detach()
+        peaks = fixed.amax(1)
+        words = (fixed - peaks[:, None]).exp().clamp_min(torch.finfo(wide).tiny ** 0.5)
+        before, onward = _sweep(words, steps.detach(), sizes)
+        arriving = before @ steps
+        value = (arriving.detach() * words).sum(1).log() + peaks
+        # This term adds nothing to the value, and has the posterior probabilities as its gradient.
+        slope = (arriving * onward * (1 + (scores - fixed))).sum(1).log()
+        texts = torch.as_tensor(np.repeat(np.arange(len(sizes)), sizes), device=logits.device)
+        totals = value.new_zeros(len(sizes)).index_add(0, texts, value + (slope - slope.detach()))
+        return totals.to(logits.dtype)
 
     def loss(self, logits: Tensor, tags: NDArray[np.intp], lengths: Sequence[int]) -> Tensor:
         """The negative log-likelihood for each word, on average. No text may be empty."""

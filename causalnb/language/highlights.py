@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from html import escape
 
+from ..core.errors import require_aligned
 from .spans import Annotations, check_spans, check_texts
 
 # %% ../../nbs/language/highlights.ipynb #c4ce7457
@@ -26,6 +27,7 @@ class Highlights:
     """Texts with their spans marked: in colour in a notebook, and as `[text|label]` in print."""
 
     def __init__(self, texts: Iterable[str], spans: Annotations) -> None:
+        require_aligned(texts=texts, spans=spans)
         self.texts = check_texts(texts)
         self.spans = check_spans(self.texts, spans)
 

@@ -23,7 +23,7 @@ from torch.nn.functional import cross_entropy
 
 from ..core.devices import Device, resolve_device, seeded
 from ..core.errors import InputError
-from ..core.models import ModelSource, load_model
+from ..core.models import Loaded, ModelSource
 from ..core.progress import progress
 from ..core.saving import load_saved, save_model
 from .biaffine import ArcScorer, best_trees
@@ -35,9 +35,10 @@ from causalnb.language.recurrent import (
     starts_of,
     train_on_texts,
 )
-from .spans import overlapping
+from .spans import overlapping, whole_characters
 from .tree_sources import as_trees, list_texts
 from .trees import Tree
+from .word_states import load_encoder
 from .word_vectors import word_vectors
 
 # %% ../../nbs/language/parser.ipynb #063599eb
@@ -74,6 +75,15 @@ def _sentences(tree: Tree) -> list[Tree]:
         )
         for start, stop in pairwise([0, *stops])
     ]
+
+
+def _require_readable(model: Loaded, trees: list[Tree]) -> None:
+    sample = [form for tree in trees[:: 1 + len(trees) // 100] for form in tree.forms]
+    tokens = model.tokenizer(whole_characters(sample), verbose=False)["input_ids"]
+    if (unknown := np.mean([model.tokenizer.unk_token_id in word for word in tokens])) > 0.2:
+        raise InputError(
+            f"This model cannot read {unknown:.0%} of the words. Give a model for their language."
+        )
 
 
 def _gold(trees: Iterable[Any]) -> list[Tree]:
@@ -137,7 +147,8 @@ class TreeParser(BaseEstimator):  # type: ignore[misc]
     def fit(self, trees: Iterable[Any]) -> Self:
         """Learn from `Tree`s, spaCy documents, or a table with `words` and `heads`."""
         gold, device = _gold(trees), resolve_device(self.device)
-        vectors, forms = word_vectors(gold, load_model(self.model, "text", device))
+        _require_readable(encoder := load_encoder(self.model, device), gold)
+        vectors, forms = word_vectors(gold, encoder)
         lengths = np.array([len(tree.words) for tree in gold])
         heads = [word if head < 0 else head for t in gold for word, head in enumerate(t.heads)]
         dependencies, arc_names = pd.factorize(np.concatenate([t.dependencies for t in gold]))
@@ -173,7 +184,7 @@ class TreeParser(BaseEstimator):  # type: ignore[misc]
         ]
         if not lengths:
             return trees
-        vectors, forms = word_vectors(trees, load_model(self.model, "text", device))
+        vectors, forms = word_vectors(trees, load_encoder(self.model, device))
         answers = _parse(self.network_.to(device), vectors.to(device), forms, np.array(lengths))
         parts = np.split(answers, np.cumsum([len(tree.words) for tree in trees[:-1]], dtype=int))
         return [self._tree(tree, *part.T.tolist()) for tree, part in zip(trees, parts, strict=True)]

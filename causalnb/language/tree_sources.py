@@ -8,70 +8,90 @@ __all__ = ['read_conllu', 'list_texts', 'as_trees']
 # %% ../../nbs/language/tree_sources.ipynb #1f17536a
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-import conllu
 import pandas as pd
-from conllu.exceptions import ParseException
 
 from ..core.errors import InputError
 from ..core.text_files import decode
 from .trees import Tree, chain_tree, locate_words
 
 # %% ../../nbs/language/tree_sources.ipynb #4495f5b5
-def _tree_of(text: str, nodes: Mapping[int, Sequence[Any]], heads: Mapping[int, int]) -> Tree:
-    """`nodes` has the offsets and three labels of each node that is kept; `heads`, every node."""
-    places = {node: place for place, node in enumerate(nodes)}
+def _kept_heads(kept: Iterable[int], heads: Mapping[int, int]) -> list[int]:
+    """The position among the `kept` nodes of each one's head. `heads` has every node."""
+    places = {node: place for place, node in enumerate(kept)}
 
-    def kept_head(node: int) -> int:
+    def climb(node: int) -> int:
         for _ in heads:
-            if (node := heads[node]) in places or node not in heads:
+            if node in places or node not in heads:
                 break
+            node = heads[node]
         return places.get(node, -1)
 
-    words, *labels = ([node[field] for node in nodes.values()] for field in range(4))
-    return Tree(text, words, list(map(kept_head, nodes)), *labels)
+    return [places[head] if (head := heads[node]) in places else climb(head) for node in places]
 
 # %% ../../nbs/language/tree_sources.ipynb #ecad8107
+_JOINED = "SpaceAfter=No"
+_ENTITY = re.compile(r"(?:^|\|)NER=(?![O_](?:\||$))(?:[BIESLU]-)?([^|]*)")
+_TEXT = re.compile(r"(?m)^\s*#\s*text\s*=(.*)")
+
+
 def _as_written(form: str, text: str) -> str:
     """An accent may be part of its letter in the word, and a character of its own in the text."""
     spellings = (normalize(kind, form) for kind in ("NFC", "NFD"))
-    return form if form in text else next(filter(text.__contains__, spellings), form)
+    return next(filter(text.__contains__, spellings), form)
 
 
-def _from_conllu(sentence: conllu.TokenList) -> Tree:
-    numbered = [word for word in sentence if not isinstance(word["id"], tuple)]
-    words = dict(enumerate(numbered, 1))
-    if wrong := [number for number, word in words.items() if word["id"] != number]:
+def _fuse(words: dict[int, list[str]], line: list[str], heads: dict[int, int]) -> None:
+    """Leave in `words` what is written for this contraction, with no space inside it."""
+    first, last = map(int, line[0].split("-"))
+    parts = [number for number in words if first <= number <= last]
+    if not parts:
+        raise InputError(f"The contraction {line[0]} has no words.")
+    if "".join(words[number][1] for number in parts) != line[1]:
+        top = min(parts, key=lambda number: heads[number] in parts)
+        for number in {*parts} - {top}:
+            del words[number]
+        words[top][1], parts = line[1], [top]
+    for number in parts:
+        words[number][9] = words[number][9].replace(_JOINED, "")
+        words[number][9] += f"|{_JOINED}" * (number != parts[-1] or _JOINED in line[9])
+
+
+def _entity(misc: str) -> str:
+    found = _ENTITY.search(misc)
+    return found[1] if found else ""
+
+# %% ../../nbs/language/tree_sources.ipynb #ea56c37a
+def _from_conllu(lines: list[str], text: str) -> Tree:
+    rows = [line.split("\t") if "\t" in line else re.split(" {2,}", line) for line in lines]
+    if short := [row for row in rows if len(row) < 10]:
+        if prose := [row for row in short if len(row) == 1]:
+            raise InputError(f"This is not CoNLL-U: {prose[0][0]!r:.40} has no tabs.")
+        rows = [row + ["_"] * (10 - len(row)) for row in rows]
+    words = dict(enumerate((row for row in rows if row[0].isdecimal()), 1))
+    if wrong := [number for number, word in words.items() if int(word[0]) != number]:
         raise InputError(
-            f"Word {wrong[0]} has the id {words[wrong[0]]['id']}. Ids count from 1, "
+            f"Word {wrong[0]} has the id {words[wrong[0]][0]}. Ids count from 1, "
             "and a blank line must come between sentences."
         )
-    heads = {number: word.get("head") for number, word in words.items()}
-    if not all(head == 0 or head in words for head in heads.values()):
+    heads = {n: int(word[6]) if word[6].isdecimal() else -1 for n, word in words.items()}
+    if not {*heads.values()} <= {0, *words}:
         raise InputError("Every word needs a head: 0, or the id of another word.")
-    forms = {number: word["form"] for number, word in words.items()}
-    spaced = {n: (w.get("misc") or {}).get("SpaceAfter") != "No" for n, w in words.items()}
-    for token in sentence:
-        if isinstance(token["id"], tuple) and token["id"][1] == "-":
-            parts = [n for n in words if token["id"][0] <= n <= token["id"][2]]
-            if "".join(forms[n] for n in parts) != token["form"]:
-                top = min(parts, key=lambda n: heads[n] in parts)
-                forms = {n: form for n, form in forms.items() if n == top or n not in parts}
-                forms[top], parts = token["form"], [top]
-            spaced |= dict.fromkeys(parts, False)
-            spaced[parts[-1]] = (token.get("misc") or {}).get("SpaceAfter") != "No"
-    text = sentence.metadata.get("text") or "".join(f + " " * spaced[n] for n, f in forms.items())
-    nodes, written = {}, [_as_written(form, text) for form in forms.values()]
-    for number, offsets in zip(forms, locate_words(text, written), strict=True):
-        word = words[number]
-        entity = re.sub("^O$|^[BIESLU]-", "", (word.get("misc") or {}).get("NER") or "")
-        labels = [word.get("deprel") or "", word.get("upos") or "", entity]
-        nodes[number] = [offsets, *("" if label == "_" else label for label in labels)]
-    return _tree_of(text.rstrip(), nodes, heads)
+    for row in [row for row in rows if not row[0].isdecimal()] if len(rows) > len(words) else ():
+        if not (mark := re.fullmatch(r"\d+([-.])\d+", row[0])):
+            raise InputError(f"This is not CoNLL-U: {row[0]!r:.40} is not the id of a word.")
+        if mark[1] == "-":
+            _fuse(words, row, heads)
+    kept = words.values()
+    text = text or "".join(word[1] + " " * (_JOINED not in word[9]) for word in kept).rstrip()
+    offsets = locate_words(text, [w[1] if w[1] in text else _as_written(w[1], text) for w in kept])
+    labels = [["" if word[at] == "_" else word[at] for word in kept] for at in (7, 3)]
+    entities = [_entity(word[9]) if "NER=" in word[9] else "" for word in kept]
+    return Tree(text, offsets, _kept_heads(words, heads), *labels, entities)
 
 # %% ../../nbs/language/tree_sources.ipynb #0854c70a
 def read_conllu(source: str | os.PathLike[str]) -> list[Tree]:
@@ -83,16 +103,16 @@ def read_conllu(source: str | os.PathLike[str]) -> list[Tree]:
         if not (path := Path(source).expanduser()).is_file():
             raise InputError(f"There is no file {os.fspath(source)!r}.")
         source = decode(path)[0]
-    try:
-        sentences = conllu.parse(re.sub("\r+\n|\r", "\n", source))
-    except ParseException as error:
-        raise InputError(f"This is not CoNLL-U: {error}") from None
-    trees = []
-    for row, sentence in enumerate(filter(None, sentences)):
+    if "\r" in source:
+        source = re.sub("\r+\n|\r", "\n", source)
+    trees: list[Tree] = []
+    for block in re.split(r"\n\s*\n", source.lstrip("\ufeff")):
+        lines = [line for line in map(str.strip, block.split("\n")) if line and line[0] != "#"]
+        text = _TEXT.search(block)
         try:
-            trees.append(_from_conllu(sentence))
+            trees += [_from_conllu(lines, text[1].strip() if text else "")] if lines else []
         except InputError as error:
-            raise InputError(f"Row {row}: {error}") from None
+            raise InputError(f"Row {len(trees)}: {error}") from None
     if not trees:
         raise InputError("This CoNLL-U has no sentences in it.")
     return trees
@@ -103,14 +123,11 @@ def _from_spacy(document: Any) -> Tree:
     if tokens and not any(token.dep_ for token in tokens):
         raise InputError("The spaCy document has no parse. Use a pipeline with a parser.")
     shift = getattr(document, "start_char", 0)  # offsets count from the whole document's start
-    nodes = {
-        t.i: [(t.idx - shift, t.idx - shift + len(t.text)), t.dep_, t.pos_, t.ent_type_]
-        for t in tokens
-        if t.text.strip()
-    }
-    return _tree_of(
-        document.text, nodes, {t.i: -1 if t.head.i == t.i else t.head.i for t in tokens}
-    )
+    kept = [token for token in tokens if token.text.strip()]
+    words = [(t.idx - shift, t.idx - shift + len(t.text)) for t in kept]
+    heads = {t.i: -1 if t.head.i == t.i else t.head.i for t in tokens}
+    labels = ([getattr(t, name) for t in kept] for name in ("dep_", "pos_", "ent_type_"))
+    return Tree(document.text, words, _kept_heads([t.i for t in kept], heads), *labels)
 
 # %% ../../nbs/language/tree_sources.ipynb #2318eb0d
 def _as_tree(item: Any) -> Tree:

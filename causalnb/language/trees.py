@@ -8,7 +8,8 @@ __all__ = ['locate_words', 'Tree', 'chain_tree']
 # %% ../../nbs/language/trees.ipynb #d30db0cc
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from operator import index
+from itertools import chain, starmap
+from operator import eq, index
 from typing import Self
 
 from ..core.errors import InputError
@@ -60,7 +61,7 @@ class Tree:
 
     def __post_init__(self) -> None:
         try:
-            words = tuple((index(start), index(end)) for start, end in self.words)
+            words = tuple([(index(start), index(end)) for start, end in self.words])
             columns: dict[str, Sequence[object]] = {"words": words}
             columns["heads"] = tuple(map(index, self.heads))
         except (TypeError, ValueError):
@@ -71,8 +72,8 @@ class Tree:
             if len(column) != len(words):
                 raise InputError(f"There are {len(words)} words, but {len(column)} {name}.")
             object.__setattr__(self, name, column)
-        edges = [0, *(edge for word in words for edge in word), len(self.text)]
-        if edges != sorted(edges) or any(start == end for start, end in words):
+        edges = [0, *chain.from_iterable(words), len(self.text)]
+        if edges != sorted(edges) or any(starmap(eq, words)):
             raise InputError("Words must be in order, inside the text, apart and not empty.")
         _require_forest(self.heads)
 

@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from ..core.errors import InputError, require_count, require_known
 from ..core.models import Loaded
-from .spans import Words, overlapping
+from .spans import Words, overlapping, whole_characters
 
 # %% ../../nbs/language/windows.ipynb #d08e2620
 Fill: TypeAlias = Literal["empty", "mask"]
@@ -115,11 +115,7 @@ def cut_windows(
         return []
     positions = getattr(model.network.config, "max_position_embeddings", window)
     size = min(window, positions, tokenizer.model_max_length)
-    # Half an emoji would stop the tokenizer. It becomes "?", so the offsets hold.
-    sides = [
-        [text.encode(errors="replace").decode() for text in side]
-        for side in ([texts] if prompts is None else [prompts, texts])
-    ]
+    sides = list(map(whole_characters, [texts] if prompts is None else [prompts, texts]))
     encode = partial(tokenizer, split_special_tokens=True, verbose=False)
     unknown = tokenizer.unk_token_id
     windows: list[list[Window]] = []

@@ -16,7 +16,9 @@ from ..core.cache import cached
 from ..core.devices import Device, evaluating, seeded
 from ..core.models import Loaded, ModelSource, fingerprint, load_model
 from ..core.progress import progress
+from .recurrent import length_batches, runs, starts_of
 from .spans import Words, check_texts, cut_words
+from .stepping import through_onednn, wide_layers
 from .windows import Fill, Layer, Window, cut_windows, read_windows
 
 # %% ../../nbs/language/word_states.ipynb #5f8d79a6
@@ -28,20 +30,19 @@ def load_encoder(model: ModelSource, device: Device, dtype: torch.dtype | None =
 
 def _read_all(model: Loaded, windows: list[Window], layer: Layer) -> NDArray[np.float32]:
     budget = 1024 if model.network.device.type == "cpu" else 2**14
-    order = sorted(range(len(windows)), key=lambda row: -windows[row].tokens.shape[1])
-    batches, done = [], 0
-    while done < len(order):
-        rows = max(1, budget // max(1, windows[order[done]].tokens.shape[1]))
-        batches.append(order[done : done + rows])
-        done += rows
-    edges = np.cumsum([0, *(len(window.ranges) for window in windows)])
-    states = np.empty((edges[-1], model.network.config.hidden_size), np.float32)
-    with evaluating(model.network):
-        for batch in progress(batches, "Reading words"):
-            places = np.concatenate([np.arange(edges[row], edges[row + 1]) for row in batch])
-            states[places] = (
-                read_windows(model, [windows[row] for row in batch], layer).cpu().numpy()
-            )
+    firsts: dict[tuple[bytes, bytes], int] = {}
+    keys = ((tokens.tobytes(), ranges.tobytes()) for tokens, ranges in windows)
+    twins = np.array([firsts.setdefault(key, row) for row, key in enumerate(keys)], np.intp)
+    lengths = np.array([max(1, window.tokens.shape[1]) for window in windows], np.intp)
+    counts = np.array([len(window.ranges) for window in windows], np.intp)
+    starts, repeated = starts_of(counts), twins != np.arange(len(twins))
+    states = np.empty((counts.sum(), model.network.config.hidden_size), np.float32)
+    with evaluating(model.network), through_onednn(wide_layers(model.network)):
+        for rows in progress(length_batches(lengths * ~repeated, budget), "Reading words"):
+            found = read_windows(model, [windows[row] for row in rows], layer)
+            states[runs(starts[rows], counts[rows])] = found.cpu().numpy()
+    copies, originals = (runs(at[repeated], counts[repeated]) for at in (starts, starts[twins]))
+    states[copies] = states[originals]
     return states
 
 
@@ -51,7 +52,7 @@ def window_states(
     """The states of each text's words, from the windows that `cut_windows` gave."""
     flat = [window for text in windows for window in text]
     if cache and flat:
-        key = np.concatenate([[*a.shape, *a.ravel()] for window in flat for a in window])
+        key = np.concatenate([part for w in flat for a in w for part in (a.shape, a.ravel())])
         depends_on = read_windows, key, layer, fingerprint(model), repr(model.network.config)
         states = cached("words", lambda: {"all": _read_all(model, flat, layer)}, *depends_on)["all"]
     else:

@@ -15,7 +15,7 @@ import regex
 
 from ..core.errors import InputError
 from ..language.connectives import MAX_SENTENCE
-from ..language.spans import check_spans
+from ..language.spans import check_span
 
 # %% ../../nbs/text/claim_inputs.ipynb #ade5cc9b
 Range: TypeAlias = tuple[int, int]
@@ -30,7 +30,8 @@ class Link(NamedTuple):
 
     def moved(self, by: int) -> "Link":
         """The same link in a text that starts `by` characters earlier."""
-        return Link(*((start + by, end + by) for start, end in self))
+        (a, b), (c, d) = self
+        return Link((a + by, b + by), (c + by, d + by))
 
 
 def touch(one: Range, other: Range) -> bool:
@@ -41,15 +42,13 @@ def touch(one: Range, other: Range) -> bool:
 def _as_link(item: Any, text: str, row: int) -> Link:
     try:
         cause, effect = (item[key] for key in Link._fields) if isinstance(item, Mapping) else item
-        sides = [[(start, end, "")] for start, end in (cause, effect)]
+        (start, end), (other_start, other_end) = cause, effect
     except (TypeError, ValueError, KeyError):
         raise InputError(
             f"Row {row}: {item!r} is not a pair. Give ((start, end), (start, end)), cause first."
         ) from None
-    try:
-        (first,), (second,) = check_spans([text, text], sides)
-    except InputError as error:
-        raise InputError(f"Row {row}:{str(error).partition(':')[2]}") from None
+    first = check_span((start, end, ""), text, row)
+    second = check_span((other_start, other_end, ""), text, row)
     return Link(first[:2], second[:2])
 
 

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 from ..core.errors import InputError, listing, require_known
 from ..core.progress import progress
-from ..language.connectives import CAUSE_FIRST, split_claim
+from ..language.connectives import CAUSE_FIRST, has_clue, split_claim
 from ..language.spans import check_texts
 from .claim_inputs import Link, Range, cut_sentences
 
@@ -66,7 +66,7 @@ def _find(side: str, text: str, within: Range, last: bool) -> Range:
 
 def _links(text: str, part: Range, unit: Unit, previous: Range, depth: int = 0) -> list[Link]:
     sentence, before = text[slice(*part)], text[slice(*previous)]
-    if depth > _DEEPEST or not (claim := split_claim(sentence, before)):
+    if depth > _DEEPEST or not has_clue(sentence) or not (claim := split_claim(sentence, before)):
         return []
     bare = " ".join(sentence.split()).lstrip('"“')
     earlier = claim.cause if claim.connective in CAUSE_FIRST else claim.effect

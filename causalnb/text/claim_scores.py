@@ -7,14 +7,18 @@ __all__ = ['LEVELS', 'pair_counts', 'pair_scores']
 
 # %% ../../nbs/text/claim_scores.ipynb #cefb0a2c
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
+from scipy import sparse
+from scipy.sparse.csgraph import maximum_bipartite_matching
 
+from ..core.errors import InputError, require_aligned
+from ..language.recurrent import Indices, runs, starts_of
 from ..language.spans import check_texts, cut_words, overlapping, scores_from_counts
-from .claim_inputs import Link, Pairs, check_pairs, touch
+from .claim_inputs import Link, Pairs, check_pairs
 
 # %% ../../nbs/text/claim_scores.ipynb #23ff2de0
 LEVELS = (
@@ -27,40 +31,55 @@ LEVELS = (
 )
 
 
-def _tally(found: set[object], true: set[object]) -> tuple[int, int, int]:
-    return len(found & true), len(found), len(true)
+def _laid_out(links: list[list[Link]], shifts: Indices) -> tuple[Indices, Indices]:
+    """How many pairs each text has, and all their offsets in the joined texts: `[pairs, 2, 2]`."""
+    counts = np.fromiter(map(len, links), np.intp)
+    offsets = np.fromiter(chain.from_iterable(chain(*chain(*links))), np.intp).reshape(-1, 2, 2)
+    return counts, offsets + np.repeat(shifts, counts)[:, None, None]
 
 
-def _matched(found: list[Link], true: list[Link]) -> int:
-    near = np.array([[all(map(touch, one, other)) for other in true] for one in found])
-    return int(near[linear_sum_assignment(near, maximize=True)].sum()) if found and true else 0
+def _matched(found: Indices, true: Indices, firsts: Indices, counts: Indices) -> Indices:
+    """Which found pairs get a true one that they touch, each among its `counts` from `firsts`."""
+    rows, columns = np.repeat(np.arange(len(found)), counts), runs(firsts, counts)
+    one, other = found[rows], true[columns]
+    near = ((one[..., 0] < other[..., 1]) & (other[..., 0] < one[..., 1])).all(1)
+    graph = sparse.csr_array((near[near], (rows[near], columns[near])), (len(found), len(true)))
+    return np.asarray(maximum_bipartite_matching(graph, "column") >= 0)
 
 
-def _counts(text: str, true: list[Link], found: list[Link]) -> list[tuple[int, int, int]]:
-    words = np.array(cut_words(text) if true or found else [])
+def _inside(words: Indices, ranges: Indices) -> NDArray[np.bool_]:
+    first, last = overlapping(words, ranges).T
+    return np.bincount(runs(first, last - first), minlength=len(words)) > 0
 
-    def inside(links: list[Link], side: int) -> set[object]:
-        ranges = overlapping(words, [link[side] for link in links]).tolist() if links else []
-        return {word for first, last in ranges for word in range(first, last)}
-
-    return [
-        _tally({*found}, {*true}),
-        (_matched(found, true), len(found), len(true)),
-        *(_tally(inside(found, side), inside(true, side)) for side in (0, 1)),
-        (bool(found and true), bool(found), bool(true)),
-        (found == true, 1, 1),
-    ]
-
-# %% ../../nbs/text/claim_scores.ipynb #7c0a37bd
+# %% ../../nbs/text/claim_scores.ipynb #b19f454b
 def pair_counts(texts: Iterable[str], gold: Pairs, predicted: Pairs) -> NDArray[np.int32]:
     """How many are right, predicted and true at each of the `LEVELS`: `[texts, levels, 3]`."""
+    require_aligned(texts=texts, gold=gold, predicted=predicted)
     texts = check_texts(texts)
-    rows = map(_counts, texts, check_pairs(texts, gold), check_pairs(texts, predicted))
-    return np.array(list(rows), np.int32).reshape(len(texts), len(LEVELS), 3)
+    wanted, given = check_pairs(texts, gold), check_pairs(texts, predicted)
+    marked = [text if a or b else "" for text, a, b in zip(texts, wanted, given, strict=True)]
+    shifts = starts_of(np.fromiter(map(len, marked), np.intp) + 1)
+    (n_true, true), (n_found, found) = _laid_out(wanted, shifts), _laid_out(given, shifts)
+    words = np.fromiter(chain.from_iterable(cut_words("\n".join(marked))), np.intp).reshape(-1, 2)
+
+    def by_text(places: Indices) -> Indices:
+        return np.bincount(shifts.searchsorted(places, "right") - 1, minlength=len(texts))
+
+    exact = np.array([len({*a} & {*b}) for a, b in zip(wanted, given, strict=True)], np.intp)
+    matched = _matched(found, true, *np.repeat([starts_of(n_true), n_true], n_found, 1))
+    levels = [[exact, n_found, n_true], [by_text(found[matched, 0, 0]), n_found, n_true]]
+    for side in (0, 1):
+        one, other = _inside(words, found[:, side]), _inside(words, true[:, side])
+        levels.append([by_text(words[chosen, 0]) for chosen in (one & other, one, other)])
+    levels.append([np.sign(count) for count in (n_found * n_true, n_found, n_true)])
+    levels.append([(exact == n_found) & (exact == n_true), *np.ones((2, len(texts)))])
+    return np.array(levels, np.int32).transpose(2, 0, 1)
 
 
 def pair_scores(texts: Iterable[str], gold: Pairs, predicted: Pairs) -> pd.DataFrame:
     """Precision, recall, F1 and support at each level. For "whole texts", all three are accuracy."""
-    counts = pair_counts(texts, gold, predicted).sum(0)
+    if not len(by_text := pair_counts(texts, gold, predicted)):
+        raise InputError("There are no texts to score.")
+    counts = by_text.sum(0)
     table = pd.DataFrame(scores_from_counts(counts), list(LEVELS), ["precision", "recall", "f1"])
     return table.assign(support=counts[:, 2])

@@ -8,6 +8,7 @@ __all__ = ['CauseEffectTagger']
 # %% ../../nbs/text/claim_tagger.ipynb #c1e22f86
 import math
 import os
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
@@ -15,10 +16,13 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from ..core.devices import Device
-from ..core.errors import InputError, require_count, require_known
+from ..core.errors import InputError, require_aligned, require_count, require_known
 from ..core.models import ModelSource
 from ..core.saving import load_saved, save_model
-from ..language.tagger import Head, Reading, Tagger, Texts, as_readable
+from ..language.readings import Reading, Texts, as_readable
+from ..language.spans import whole_characters
+from ..language.tagger import Tagger
+from ..language.tagging_network import Head
 from ..language.word_states import load_encoder
 from .cause_effect_spans import core_pairs, to_pairs, to_roles
 from .claim_inputs import Link, Pairs, Range, by_sentence, check_pairs, cut_sentences
@@ -40,11 +44,11 @@ def _cut(item: str | Reading, split: bool) -> list[tuple[Range, str | Reading]]:
 def _encoder_for(texts: list[str], model: ModelSource | None, device: Device) -> ModelSource:
     english = default_model(texts) == ENGLISH_MODEL
     model = model or ("FacebookAI/roberta-base" if english else MULTILINGUAL_MODEL)
-    readable = [text.encode(errors="replace").decode() for text in texts]
-    require_script(load_encoder(model, device).tokenizer, readable)
+    require_script(load_encoder(model, device).tokenizer, whole_characters(texts))
     return model
 
 # %% ../../nbs/text/claim_tagger.ipynb #28eda3d4
+@dataclass(eq=False, repr=False)
 class CauseEffectTagger(BaseEstimator):  # type: ignore[misc]
     """Learns which spans a text claims to be cause and effect. See the cause_effect_spans lesson.
 
@@ -72,40 +76,36 @@ class CauseEffectTagger(BaseEstimator):  # type: ignore[misc]
         another pair's span. It is not saved.
     """
 
-    def __init__(
-        self,
-        model: ModelSource | None = None,
-        *,
-        scheme: Literal["phrase", "core"] = "phrase",
-        split: bool = True,
-        head: Head = "recurrent",
-        crf: bool = True,
-        fine_tune: bool = False,
-        passes: int = 16,
-        min_steps: int = 300,
-        batch_size: int = 16,
-        learning_rate: float = 3e-3,
-        encoder_learning_rate: float = 3e-5,
-        cache: bool = False,
-        device: Device = "auto",
-        seed: int = 0,
-    ) -> None:
-        self.model, self.scheme, self.split, self.head, self.crf = model, scheme, split, head, crf
-        self.fine_tune, self.passes, self.min_steps = fine_tune, passes, min_steps
-        self.learning_rate, self.encoder_learning_rate = learning_rate, encoder_learning_rate
-        self.batch_size, self.cache, self.device, self.seed = batch_size, cache, device, seed
+    model: ModelSource | None = None
+    _: KW_ONLY
+    scheme: Literal["phrase", "core"] = "phrase"
+    split: bool = True
+    head: Head = "recurrent"
+    crf: bool = True
+    fine_tune: bool = False
+    passes: int = 16
+    min_steps: int = 300
+    batch_size: int = 16
+    learning_rate: float = 3e-3
+    encoder_learning_rate: float = 3e-5
+    cache: bool = False
+    device: Device = "auto"
+    seed: int = 0
 
-    def _targets(self, texts: list[str], pairs: Pairs) -> list[list[Link]]:
+    def _labelled(
+        self, texts: Texts, pairs: Pairs
+    ) -> tuple[list[str | Reading], list[str], list[list[Link]]]:
         require_known("scheme", self.scheme, ["phrase", "core"])
-        gold = check_pairs(texts, pairs)
-        return list(map(core_pairs, texts, gold)) if self.scheme == "core" else gold
+        require_aligned(texts=texts, pairs=pairs)
+        items, plain = as_readable(texts)
+        gold = check_pairs(plain, pairs)
+        return items, plain, list(map(core_pairs, plain, gold)) if self.scheme == "core" else gold
 
     def fit(self, texts: Texts, pairs: Pairs) -> Self:
         """Train on texts and, for each, all of its `((start, end), (start, end))`, cause first."""
         for name in ("passes", "min_steps", "batch_size"):
             require_count(name, getattr(self, name))
-        items, plain = as_readable(texts)
-        gold, sentences, roles, left_out = self._targets(plain, pairs), [], [], []
+        (items, plain, gold), sentences, roles, left_out = self._labelled(texts, pairs), [], [], []
         for row, (item, links) in enumerate(zip(items, gold, strict=True)):
             parts, held = _cut(item, self.split), set[Link]()
             inside = by_sentence([place for place, _ in parts], links)
@@ -143,8 +143,8 @@ class CauseEffectTagger(BaseEstimator):  # type: ignore[misc]
 
     def score(self, texts: Texts, pairs: Pairs) -> float:
         """The F1 of exactly right pairs, from 0 to 1; under the core scheme, of their core words."""
-        items, plain = as_readable(texts)
-        scores = pair_scores(plain, self._targets(plain, pairs), self.predict(items))
+        items, plain, gold = self._labelled(texts, pairs)
+        scores = pair_scores(plain, gold, self.predict(items))
         return float(scores.loc["exact pairs", "f1"])
 
     def save(self, folder: str | os.PathLike[str]) -> Path:

@@ -13,8 +13,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.errors import InputError
-from ..language.spans import check_texts
+from ..core.errors import InputError, require_aligned
+from ..language.spans import check_texts, whole_characters
 from .claim_inputs import Link, Pairs, check_pairs, cut_sentences
 from .claim_rules import connective_pairs
 
@@ -51,7 +51,6 @@ _OFFSETS = ["cause_start", "cause_end", "effect_start", "effect_end"]
 
 
 def _rows(name: object, text: str, links: list[Link]) -> Iterable[tuple[Any, ...]]:
-    text = text.encode(errors="replace").decode()  # a table cannot hold half an emoji
     starts, ends = zip(*cut_sentences(text), strict=True) if links else ((), ())
     for link in sorted(links, key=sorted):
         first, last = min(link)[0], max(end for _, end in link)
@@ -72,7 +71,8 @@ def extract_claims(
     documents
         A list, a column, or a mapping from names to texts.
     tagger
-        A fitted `CauseEffectTagger`. Without one, `connective_pairs` reads English connectives.
+        A fitted `CauseEffectTagger`. Without one, `connective_pairs` reads a short list of English
+        connectives, which misses most of the claims in news.
     pairs
         Pairs that you have already, to tabulate in place of a tagger's.
 
@@ -82,6 +82,7 @@ def extract_claims(
         `document` (its position, index label or name), `cause`, `effect`, `stance`, `cause_start`,
         `cause_end`, `effect_start`, `effect_end` (offsets into the document) and `sentence`.
     """
+    require_aligned(documents=documents, pairs=pairs)
     if isinstance(documents, Mapping):
         names, texts = list(documents), check_texts(documents.values())
     else:
@@ -89,8 +90,13 @@ def extract_claims(
         names = list(documents.index if isinstance(documents, pd.Series) else range(len(texts)))
     if tagger is not None and (pairs is not None or not hasattr(tagger, "predict")):
         raise InputError("Give either a fitted CauseEffectTagger, or pairs=, or neither.")
-    if pairs is None:
-        pairs = connective_pairs(texts) if tagger is None else tagger.predict(texts)
-    rows = [row for each in map(_rows, names, texts, check_pairs(texts, pairs)) for row in each]
+    if pairs is not None:
+        links = check_pairs(texts, pairs)
+    else:
+        links = (
+            connective_pairs(texts) if tagger is None else check_pairs(texts, tagger.predict(texts))
+        )
+    rows = [row for each in map(_rows, names, whole_characters(texts), links) for row in each]
     columns = ["document", "cause", "effect", "stance", *_OFFSETS, "sentence"]
-    return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(_OFFSETS, int))
+    table = pd.DataFrame(rows, columns=columns)
+    return table if rows else table.astype(dict.fromkeys(_OFFSETS, int))

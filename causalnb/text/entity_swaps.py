@@ -14,8 +14,8 @@ import pandas as pd
 
 from ..core.errors import InputError, require_count, require_known
 from ..core.metrics import mean_interval
-from ..language.spans import Annotations, Span, check_spans, check_texts, cut_words
-from ..language.tagger import Reading, Texts, as_readable
+from ..language.readings import Reading, Texts, as_labelled
+from ..language.spans import Annotations, Span, cut_words
 from ..language.windows import Fill
 from .swap_estimator import SwapOptions
 from .swap_plans import plan_swaps
@@ -52,8 +52,7 @@ def swap_entities(
 
     One entity of each text is replaced by other strings that have its label somewhere in `texts`.
     """
-    texts = check_texts(texts)
-    gold = check_spans(texts, spans)
+    _, texts, gold = as_labelled(texts, spans)
     require_count("swaps", 0 if swaps is None else swaps, least=0)
 
     def unseen(seen: set[str]) -> Iterator[Swap]:
@@ -78,8 +77,7 @@ class EntitySwapTagger(SwapOptions):
 
     def fit(self, texts: Texts, spans: Annotations) -> Self:
         """Swap, filter and retrain. Each text has a list of `(start, end, label)`."""
-        items, strings = as_readable(texts)
-        gold = check_spans(strings, spans)
+        items, strings, gold = as_labelled(texts, spans)
         stream = swap_entities(strings, gold, self.swaps, self.seed)
         learner = self.plain_tagger(strings, gold)
         originals, made = learner.readings(items), list(islice(stream, self.max_swaps))
@@ -108,8 +106,10 @@ def entity_effects(
     hidden word: "empty", a vector of zeros, or "mask", the encoder's mask token.
     """
     require_known("level", level, ["span", "word"])
-    texts = check_texts(texts)
-    gold, words = check_spans(texts, spans), [cut_words(text) for text in texts]
+    if not hasattr(tagger, "read"):
+        raise InputError(f"Give a fitted Tagger first, not a {type(tagger).__name__}.")
+    _, texts, gold = as_labelled(texts, spans)
+    words = [cut_words(text) for text in texts]
     if len(texts) < 2 or not any(gold):
         raise InputError("Give two or more test texts, with at least one span among them.")
     gold_words = list(map(labelled_words, words, gold))

@@ -16,7 +16,7 @@ from scipy import sparse
 
 from ..core.errors import InputError
 from ..language.recurrent import Indices, runs, starts_of
-from ..language.spans import Span, check_spans, from_bio, overlapping, to_bio
+from ..language.spans import Span, check_span, from_bio, overlapping, to_bio
 from ..language.trees import Tree
 
 # %% ../../nbs/text/extraction_targets.ipynb #41c8216f
@@ -36,13 +36,13 @@ def _as_relation(item: Any, tree: Tree, labelled: bool) -> Relation:
             else item
         )
         label = fields[2] if labelled else ""
-        arguments = [[(argument[0], argument[1], label)] for argument in (fields[0], fields[1])]
+        arguments = [(argument[0], argument[1], label) for argument in (fields[0], fields[1])]
     except (TypeError, LookupError):
         shape = (
             "((start, end), (start, end), label)" if labelled else "((start, end), (start, end))"
         )
         raise InputError(f"{item!r} is not {shape}.") from None
-    ((first,), (second,)) = (check_spans([tree.text], [argument])[0] for argument in arguments)
+    first, second = (check_span(argument, tree.text, 0) for argument in arguments)
     if first.start < second.end and second.start < first.end:
         raise InputError(f"the two spans of {item!r} overlap.")
     for span in (first, second):

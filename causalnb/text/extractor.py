@@ -23,14 +23,16 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from ..core.devices import Device, resolve_device, seeded
-from ..core.errors import InputError, require_count, require_known
-from ..core.models import ModelSource, load_model
+from ..core.errors import InputError, require_aligned, require_count, require_known
+from ..core.models import ModelSource
 from ..core.progress import progress
 from ..core.saving import load_saved, save_model
 from ..language.recurrent import Indices, train_on_texts
-from ..language.spans import check_spans, cut_words
+from ..language.spans import check_spans, cut_words, whole_characters
 from ..language.tree_sources import as_trees, list_texts
 from ..language.trees import Tree, chain_tree
+from ..language.word_states import load_encoder
+from .embeddings import require_script
 from .extraction_network import ExtractionNetwork, Logits
 from causalnb.text.extraction_targets import (
     check_relations,
@@ -135,6 +137,7 @@ class LongTailExtractor(BaseEstimator):  # type: ignore[misc]
             isinstance(self.alpha, Real) and math.isfinite(self.alpha)
         ):
             raise InputError(f"alpha must be 'auto' or a finite number, not {self.alpha!r}.")
+        require_aligned(texts=texts, labels=labels)
         fitted = copy(self)  # so that a refusal leaves an earlier fit whole
         trees, fitted.input_ = _read_trees(texts)
         gold = self._check_labels(trees, labels)
@@ -147,6 +150,7 @@ class LongTailExtractor(BaseEstimator):  # type: ignore[misc]
         if validation is not None:
             if not isinstance(validation, tuple | list) or len(validation) != 2:
                 raise InputError("Give validation as a pair, (texts, labels).")
+            require_aligned(texts=validation[0], labels=validation[1])
             other = fitted._trees(validation[0])
             other_gold = self._check_labels(other, validation[1])
         elif self.alpha == "auto" and len(labelled) >= 50:
@@ -171,6 +175,7 @@ class LongTailExtractor(BaseEstimator):  # type: ignore[misc]
 
     def score(self, texts: _Texts, labels: _Labels) -> float:
         """Macro F1 over the classes in `labels`, from 0 to 1."""
+        require_aligned(texts=texts, labels=labels)
         items = list_texts(texts)
         gold = self._check_labels(as_trees(items), labels)
         return float(class_scores(gold, self.predict(items, self._pairs(gold)))["f1"].mean())
@@ -228,6 +233,7 @@ class LongTailExtractor(BaseEstimator):  # type: ignore[misc]
 
     def _inputs(self, texts: _Texts, pairs: _Labels | None) -> tuple[list[Tree], _Rows | None]:
         check_is_fitted(self)
+        require_aligned(texts=texts, pairs=pairs)
         trees = self._trees(texts)
         if (pairs is None) == (self.task == "relations"):
             raise InputError("Give `pairs` of spans for the task 'relations', and for no other.")
@@ -249,7 +255,8 @@ class LongTailExtractor(BaseEstimator):  # type: ignore[misc]
         answers, self.outputs_, self.counts_ = encode_labels(trees, gold, pairs is not None)
         self.classes_, self.tags_ = list(self.counts_), tag_names(trees)
         self.prior_ = torch.tensor(np.bincount(answers) / len(answers), dtype=torch.float32)
-        targets, model = find_targets(trees, pairs), load_model(self.model, "text", device)
+        targets, model = find_targets(trees, pairs), load_encoder(self.model, device)
+        require_script(model.tokenizer, whole_characters(tree.text for tree in trees))
         sentences = read_sentences(trees, self.tags_, model, self.contextual, device)
         network = self.network_ = self._new_network(sentences.vectors.mean(0))
 
@@ -265,7 +272,7 @@ class LongTailExtractor(BaseEstimator):  # type: ignore[misc]
         self, trees: list[Tree], pairs: _Rows | None, mask: str = "tree"
     ) -> Iterator[Logits]:
         device = resolve_device(self.device)
-        model = load_model(self.model, "text", device)
+        model = load_encoder(self.model, device)
         for block in progress(_blocks(trees), "Extracting"):
             targets = find_targets(trees[block], None if pairs is None else pairs[block])
             if len(targets.parts):

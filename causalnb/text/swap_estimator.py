@@ -7,17 +7,18 @@ __all__ = ['SwapOptions']
 
 # %% ../../nbs/text/swap_estimator.ipynb #7b6db313
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
-from ..core.devices import Device
 from ..core.errors import InputError, require_count
-from ..core.models import ModelSource, load_model
-from ..language.spans import Span
+from ..core.models import ModelSource
+from ..language.spans import Span, whole_characters
 from ..language.tagger import Tagger
-from ..language.windows import Layer
+from ..language.word_states import load_encoder
 from .embeddings import default_model, require_script
 
 # %% ../../nbs/text/swap_estimator.ipynb #c5088de6
+@dataclass(eq=False, repr=False)
 class SwapOptions(Tagger):
     """A `Tagger` with the options for swapping entities.
 
@@ -32,7 +33,7 @@ class SwapOptions(Tagger):
         The most candidates in all, spread evenly over the texts. This bounds time and memory.
     filter
         Keep only the candidates whose new entity a tagger trained on the originals finds.
-    fine_tune, steps, batch_size, learning_rate, encoder_learning_rate, layer, window, cache
+    head, crf, fine_tune, steps, batch_size, learning_rate, encoder_learning_rate, layer, window, cache
         As in `Tagger`; they apply to the discriminator too.
 
     Attributes
@@ -42,38 +43,11 @@ class SwapOptions(Tagger):
         replaced, and whether it was `kept`. It holds your texts, and is not saved.
     """
 
-    def __init__(
-        self,
-        model: ModelSource | None = None,
-        *,
-        swaps: int | None = 4,
-        max_swaps: int = 20_000,
-        filter: bool = True,
-        fine_tune: bool = False,
-        steps: int | None = None,
-        batch_size: int = 8,
-        learning_rate: float = 3e-3,
-        encoder_learning_rate: float = 1e-4,
-        layer: Layer = "mean",
-        window: int = 128,
-        cache: bool = False,
-        device: Device = "auto",
-        seed: int = 0,
-    ) -> None:
-        super().__init__(
-            model,  # type: ignore[arg-type]
-            fine_tune=fine_tune,
-            steps=steps,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            encoder_learning_rate=encoder_learning_rate,
-            layer=layer,
-            window=window,
-            cache=cache,
-            device=device,
-            seed=seed,
-        )
-        self.swaps, self.max_swaps, self.filter = swaps, max_swaps, filter
+    model: ModelSource | None = None  # type: ignore[assignment]
+    _: KW_ONLY
+    swaps: int | None = 4
+    max_swaps: int = 20_000
+    filter: bool = True
 
     @property
     def encoder(self) -> ModelSource:
@@ -88,8 +62,7 @@ class SwapOptions(Tagger):
         if not any(spans):
             raise InputError("There are no spans to learn from. Mark at least one.")
         model = self.model or default_model(texts)
-        readable = [text.encode(errors="replace").decode() for text in texts]
-        require_script(load_model(model, "text", self.device).tokenizer, readable)
+        require_script(load_encoder(model, self.device).tokenizer, whole_characters(texts))
         shared = Tagger(model).get_params(deep=False).keys() - {"model"}
         return Tagger(model, **{name: getattr(self, name) for name in shared})
 

@@ -12,24 +12,30 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError
+from ..core.errors import InputError, require_aligned
 from ..language.spans import Annotations, scores_from_counts, span_counts
 from ..neural.long_tail import shot_groups
 
 # %% ../../nbs/text/tail_scores.ipynb #0a13e97a
 def _hashable(rows: Annotations) -> list[list[tuple[Any, ...]]]:
     def frozen(item: Any) -> tuple[Any, ...]:  # JSON gives mappings, and lists for pairs
+        if isinstance(item, str):  # a tag such as "B-a" would pass for three parts
+            raise TypeError
         if isinstance(item, Mapping):
             item = [
                 item[key] for key in ("start", "end", "first", "second", "label") if key in item
             ]
         return tuple(tuple(part) if isinstance(part, list | np.ndarray) else part for part in item)
 
-    return [list(map(frozen, row)) for row in rows]
+    try:
+        return [list(map(frozen, row)) for row in rows]
+    except TypeError:
+        raise InputError("Give each text a list of spans or relations, or [] for none.") from None
 
 
 def class_scores(gold: Annotations, predicted: Annotations) -> pd.DataFrame:
     """Precision, recall and F1 of each class that occurs in `gold`, from 0 to 1."""
+    require_aligned(gold=gold, predicted=predicted)
     by_text, labels = span_counts(_hashable(gold), _hashable(predicted))
     counts = by_text.sum(0)
     if not counts[:, 2].any():
@@ -53,6 +59,8 @@ def tail_scores(
     A bin without classes is left out.
     """
     scores = class_scores(gold, predicted)
+    if not hasattr(counts, "get") or len(counts) and not any(map(counts.get, scores.index)):
+        raise InputError("counts must map the labels to their training counts, as `counts_` does.")
     seen = np.array([counts.get(label, 0) for label in scores.index])
     bins = {"all": seen >= 0} | shot_groups(seen, many, few)
     rows = {
