@@ -91,9 +91,9 @@ class PlainTagger(nn.Module):
             words = [[text[a:b] for a, b in cut_words(text)] for text in part]
             batch = tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
             layers = network(**batch, output_hidden_states=True).hidden_states
-            for row, states in enumerate(torch.stack(layers).mean(0).float()):
-                owners = batch.word_ids(row)
-                yield states[[owners.index(word) for word in range(len(words[row]))]]
+            for i, states in enumerate(torch.stack(layers).mean(0).float()):
+                owners = batch.word_ids(i)
+                yield states[[owners.index(word) for word in range(len(words[i]))]]
 
     def forward(self, states):
         packed = pack_sequence(states, enforce_sorted=False)

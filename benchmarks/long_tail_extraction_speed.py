@@ -122,7 +122,9 @@ def extractor_fit(trees: list[Tree], test: list[Tree]) -> LongTailExtractor:
 
     fit, peer = partial(extractor.fit, trees, spans), partial(plain_fit, extractor, trees, spans)
     call = "`LongTailExtractor`.fit"
-    compare(call, sized(trees), cold(fit), {"torch": cold(peer)}, accuracy, warm_up=False)
+    compare(
+        call, sized(trees), cold(fit), {"torch": cold(peer)}, accuracy, warm_up=len(trees) < 200
+    )
     return extractor
 
 
@@ -137,7 +139,13 @@ def extractor_predict(extractor: LongTailExtractor, trees: list[Tree]) -> None:
 def passes(extractor: LongTailExtractor, trees: list[Tree]) -> None:
     given = extractor, trees, cold(partial(read, extractor, trees))()
     peers = {"torch": partial(plain, *given)}
-    compare("its network passes alone", sized(trees), partial(ours, *given), peers, warm_up=False)
+    compare(
+        "its network passes alone",
+        sized(trees),
+        partial(ours, *given),
+        peers,
+        warm_up=len(trees) < 100,
+    )
 
 
 def parsers(trainings: list[list[Tree]], tests: list[list[Tree]]) -> None:

@@ -77,13 +77,15 @@ def spacy_parsers(trainings, tests, epochs):
     from spacy.training import Example
 
     config = init_config(lang="en", pipeline=["tagger", "parser"], optimize="efficiency")
+    config["components"]["parser"]["min_action_freq"] = 1
 
     def fit(trees):
         spacy.util.fix_random_seed(0)
         nlp, examples = spacy.util.load_model_from_config(config, auto_fill=True), []
         for words, heads, arcs, pos in trees:
             above = [word if head < 0 else head for word, head in enumerate(heads)]
-            gold = Doc(nlp.vocab, words, heads=above, deps=arcs, tags=pos)
+            labels = [arc.replace("root", "ROOT") for arc in arcs]
+            gold = Doc(nlp.vocab, words, heads=above, deps=labels, tags=pos)
             examples.append(Example(Doc(nlp.vocab, words), gold))
         optimizer = nlp.initialize(lambda: examples)
         for _ in range(epochs):
@@ -96,7 +98,7 @@ def spacy_parsers(trainings, tests, epochs):
         parsed = nlp.pipe(Doc(nlp.vocab, tree[0]) for tree in trees)
         return [[-1 if word.head == word else word.head.i for word in row] for row in parsed]
 
-    fit(trainings[0][:3])
+    fit(trainings[0][:10])
     for trees in trainings:
         fitted = measure(lambda trees=trees: fit(trees), warm_up=False)
         yield fitted._replace(result=parse(fitted.result, tests[0]))

@@ -54,24 +54,30 @@ def claim_graph(
         raise InputError(f"Give the table from extract_claims, not a {type(claims).__name__}.")
     for column in ("document", "cause", "effect", "stance"):
         require_known("column", column, claims.columns)
+        if claims[column].ndim > 1:
+            raise InputError(f"The table has two columns named {column!r}. Keep one.")
     for name in (stances := [stances] if isinstance(stances, str) else stances):
         require_known("stance", name, ["asserted", "hedged", "prevents", "denied", "questioned"])
     kept = claims[claims["stance"].isin(stances)]
-    if kept[["cause", "effect"]].isna().any(axis=None):
+    if kept["cause"].hasnans or kept["effect"].hasnans:
         raise InputError("Some claims have no cause or no effect. Drop those rows.")
+    documents, causes, effects = (kept[name].tolist() for name in ("document", "cause", "effect"))
     keys, spellings = {}, defaultdict[Hashable, Counter[str]](Counter)
-    for span, count in Counter([*kept["cause"], *kept["effect"]]).items():
+    for span, count in Counter(causes + effects).items():
         keys[span] = key(str(span))
         spellings[keys[span]][" ".join(str(span).split())] += count
     names = {node: seen.most_common(1)[0][0] for node, seen in spellings.items()}
-    edges = defaultdict(list)
-    for row, document, cause, effect in kept[["document", "cause", "effect"]].itertuples():
-        if None not in (ends := (keys[cause], keys[effect])) and ends[0] != ends[1]:
-            edges[names[ends[0]], names[ends[1]]].append((row, document))
-    graph = nx.DiGraph()
+    nodes = {span: names[node] for span, node in keys.items() if node is not None}
+    edges: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for at, (cause, effect) in enumerate(
+        zip(map(nodes.get, causes), map(nodes.get, effects), strict=True)
+    ):
+        if cause is not None and effect is not None and cause != effect:
+            edges[cause, effect].append(at)
+    graph, labels = nx.DiGraph(), kept.index.tolist()
     for edge, found in edges.items():
-        rows, documents = zip(*found, strict=True)
-        graph.add_edge(*edge, weight=len(rows), documents=len(set(documents)), rows=list(rows))
+        rows, sources = [labels[at] for at in found], {documents[at] for at in found}
+        graph.add_edge(*edge, weight=len(rows), documents=len(sources), rows=rows)
     return graph
 
 # %% ../../nbs/text/claim_graphs.ipynb #48df0194

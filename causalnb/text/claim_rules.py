@@ -58,6 +58,9 @@ _DEEPEST = 4
 def _find(side: str, text: str, within: Range, last: bool) -> Range:
     """Where a side lies, though its spaces have been tidied."""
     part = text[slice(*within)]
+    if part.isprintable() and "  " not in part:  # there was nothing to tidy
+        at = within[0] + (part.rindex(side) if last else part.index(side))
+        return at, at + len(side)
     solid = [at for at, letter in enumerate(part, within[0]) if not letter.isspace()]
     packed, wanted = "".join(part.split()), "".join(side.split())
     at = packed.rindex(wanted) if last else packed.index(wanted)
@@ -70,7 +73,7 @@ def _links(text: str, part: Range, unit: Unit, previous: Range, depth: int = 0) 
         return []
     bare = " ".join(sentence.split()).lstrip('"“')
     earlier = claim.cause if claim.connective in CAUSE_FIRST else claim.effect
-    opens = bool(re.match(rf"(?i){claim.connective}\b", bare)) and not bare.startswith(earlier)
+    opens = not bare.startswith(earlier) and bool(re.match(rf"(?i){claim.connective}\b", bare))
     start, cause_first = part[0], opens or claim.connective in CAUSE_FIRST
     if opens:  # "Therefore" looks back to the sentence before, and "Because" does not
         start = start + len(claim.connective) if split_claim(sentence) == claim else previous[0]

@@ -81,5 +81,5 @@ def pair_scores(texts: Iterable[str], gold: Pairs, predicted: Pairs) -> pd.DataF
     if not len(by_text := pair_counts(texts, gold, predicted)):
         raise InputError("There are no texts to score.")
     counts = by_text.sum(0)
-    table = pd.DataFrame(scores_from_counts(counts), list(LEVELS), ["precision", "recall", "f1"])
-    return table.assign(support=counts[:, 2])
+    columns = dict(zip(["precision", "recall", "f1"], scores_from_counts(counts).T, strict=True))
+    return pd.DataFrame(columns | {"support": counts[:, 2]}, list(LEVELS))
