@@ -1,33 +1,32 @@
-"""UpliftLearner beside CausalML and EconML: the same base learners, three folds, one core.
+"""Choosing whom to treat
 
-The time is CPU seconds to fit and to predict as many fresh rows. The error is the root mean
-squared distance from their true effects, averaged over a few tables. This file also runs in the
-peers' environment, so it imports each library only where it is used.
+`UpliftLearner` is fitted with three folds and predicts as many fresh rows, beside the faster of CausalML 0.18 and EconML 0.17 with the same base learners, on 20 columns. The error is the root mean squared distance from the true effects: ours, then the peer's. The row of defaults sets ours beside the faster of EconML's `DRLearner()` and CausalML's `XGBDRRegressor()`. `qini` stands beside EconML's `DRTester`, which also gives a standard error and a band; CausalML's interval is a slower bootstrap. `policy_value` stands beside a plain version: a logistic and two linear regressions from scikit-learn, doubly robust scores, and their mean and standard error.
+
+Rows under 2x: with trees, nearly all the time is inside scikit-learn's fits and predictions, which both sides make; in DR we fit a model for each arm, where EconML fits one for both. In the linear X, R and DR it is `LogisticRegression`, which both sides fit. On a small table, the rest is our check of the columns and of overlap, which neither peer makes; nor does the plain policy value, which also has no unadjusted estimate.
 """
 
 import json
 import logging
 import sys
-import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial, wraps
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import sklearn
 from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import cross_val_predict
-from threadpoolctl import threadpool_limits
+from timing import Timing, compare, gap, measure, row, section
 
+# This file also runs in the peers' environment, so it imports each library where it is used.
 PEERS = ["causalml==0.18.0", "econml==0.17.0", f"scikit-learn=={sklearn.__version__}"]
 FOLDS = 3  # CausalML's DR-learner allows no other number
-COLUMNS = 20
 METHODS = ["s", "t", "x", "r", "dr"]
 LEARNERS: dict[str, Callable[[], Any]] = {
     "linear": LinearRegression,
@@ -39,39 +38,38 @@ LEARNERS: dict[str, Callable[[], Any]] = {
         random_state=0,
     ),
 }
-# base learner, rows, tables
-SETTINGS = [
-    ("linear", 5_000, 9),
-    ("linear", 200_000, 3),
-    ("trees", 5_000, 3),
-    ("trees", 100_000, 1),
-]
+SETTINGS = [("linear", 5_000), ("linear", 200_000), ("trees", 5_000), ("trees", 50_000)]
+CASES = [(method, *setting) for setting in SETTINGS for method in METHODS]
+CASES.append(("dr", "default", 5_000))
+JUDGED_ROWS = [3_000, 50_000]
+CONFOUNDERS = list("abcde")
 
 Array = np.ndarray
 
 
-def table(rows: int, seed: int) -> tuple[Array, Array, Array, Array]:
+def table(rows: int, seed: int, columns: int = 20) -> tuple[Array, Array, Array, Array]:
     """Features, a confounded treatment, outcomes and true effects."""
     random = np.random.default_rng(seed)
-    x = random.normal(size=(rows, COLUMNS))
+    x = random.normal(size=(rows, columns))
     t = (random.random(rows) < expit(0.6 * x[:, 0] - 0.4 * x[:, 1] - 0.3)).astype(int)
     effect = 0.5 + 0.5 * x[:, 0] + np.tanh(2 * x[:, 2])
     y = x[:, 0] + np.sin(x[:, 1]) + 0.5 * x[:, 3] * x[:, 4] + t * effect + random.normal(size=rows)
     return x, t, y, effect
 
 
-def ours(method: str, base: Callable[[], Any], x: Array, t: Array, y: Array, new: Array) -> Array:
+def ours(method: str, base: Any, x: Array, t: Array, y: Array, new: Array) -> Array:
     from causalnb import UpliftLearner
 
-    model = UpliftLearner(method, base(), propensity_learner=LogisticRegression(), folds=FOLDS)
+    options = {"propensity_learner": LogisticRegression(), "folds": FOLDS}
+    model = UpliftLearner(method, base(), **options) if base else UpliftLearner()
     return model.fit(x, y, treatment=t).predict(new)
 
 
-def causalml(
-    method: str, base: Callable[[], Any], x: Array, t: Array, y: Array, new: Array
-) -> Array:
+def causalml(method: str, base: Any, x: Array, t: Array, y: Array, new: Array) -> Array:
     from causalml.inference import meta
 
+    if not base:
+        return meta.XGBDRRegressor().fit(x, t, y, seed=0).predict(new)
     # Its own propensity model is a far slower search, so it is handed the one that the others fit.
     if method in ("s", "t"):
         model = (meta.BaseSRegressor if method == "s" else meta.BaseTRegressor)(base())
@@ -87,9 +85,11 @@ def causalml(
     return meta.BaseDRRegressor(base()).fit(x, t, y, p=chances, seed=0).predict(new)
 
 
-def econml(method: str, base: Callable[[], Any], x: Array, t: Array, y: Array, new: Array) -> Array:
+def econml(method: str, base: Any, x: Array, t: Array, y: Array, new: Array) -> Array:
     from econml import dml, dr, metalearners
 
+    if not base:
+        return dr.DRLearner(random_state=0).fit(y, t, X=x, inference=None).effect(new)
     chance, last = LogisticRegression(), {"model_final": base(), "cv": FOLDS, "random_state": 0}
     model = {
         "s": lambda: metalearners.SLearner(overall_model=base()),
@@ -103,84 +103,77 @@ def econml(method: str, base: Callable[[], Any], x: Array, t: Array, y: Array, n
     return model.fit(y, t, X=x, inference=None).effect(new)
 
 
-def measure(
-    library: Callable[..., Array], method: str, learner: str, rows: int, tables: int
-) -> tuple[float, float]:
-    """The median time and the mean error."""
-    seconds, errors = [], []
-    for seed in range(tables):
-        (x, t, y, _), (new, _, _, effect) = table(rows, 2 * seed), table(rows, 2 * seed + 1)
-        with threadpool_limits(1):
-            started = time.process_time()
-            predicted = library(method, LEARNERS[learner], x, t, y, new)
-            seconds.append(time.process_time() - started)
-        errors.append(np.sqrt(np.mean((predicted.ravel() - effect) ** 2)))
-    return float(np.median(seconds)), float(np.mean(errors))
+def learn(library: Callable[..., Array]) -> Iterator[Timing]:
+    """For each case, the time, with the error as its result."""
+    for method, learner, rows in CASES:
+        (x, t, y, _), (new, _, _, effect) = table(rows, 10), table(rows, 11)
+        call = partial(library, method, LEARNERS.get(learner), x, t, y, new)
+        timing = measure(call, warm_up=learner == "linear")
+        yield timing._replace(result=float(np.sqrt(np.mean((timing.result.ravel() - effect) ** 2))))
 
 
-def measure_all(library: Callable[..., Array]) -> list[tuple[float, float]]:
-    for method in METHODS:  # imports are not timed
-        measure(library, method, "linear", 500, 1)
-    return [measure(library, method, *setting) for setting in SETTINGS for method in METHODS]
+def dr_tester(x: Array, t: Array, y: Array, _: Array) -> list[float]:
+    from econml.validate import DRTester
+
+    ranking = SimpleNamespace(effect=lambda X, T0, T1: X[:, 2])
+    models = {"model_regression": LinearRegression(), "model_propensity": LogisticRegression()}
+    tester = DRTester(**models, cate=ranking, cv=2).fit_nuisance(x, t, y)
+    found = tester.evaluate_uplift(x, x, percentiles=np.linspace(2.5, 97.5, 20))
+    return [float(found.params[0]), float(found.errs[0])]
 
 
-def profile(method: str, learner: str, rows: int) -> list[float]:
-    """Our shares of the time in the base learners, and in the check of overlap that peers lack."""
-    from causalnb.foundations import base_learners, uplift_learner
+def plain_policy_value(data: pd.DataFrame) -> tuple[float, float]:
+    x, t, y = (data[part].to_numpy() for part in (CONFOUNDERS, "t", "y"))
+    chance = LogisticRegression().fit(x, t).predict_proba(x)[:, 1]
+    zero, one = (LinearRegression().fit(x[t == arm], y[t == arm]).predict(x) for arm in (0, 1))
+    scores = one - zero + t * (y - one) / chance - (1 - t) * (y - zero) / (1 - chance)
+    gains = data["chosen"].to_numpy() * (scores - 0.5)
+    return gains.mean(), gains.std() / np.sqrt(len(gains))
 
-    spent = {"base": 0.0, "overlap": 0.0, "all": 0.0}
 
-    def clocked(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            started = time.process_time()
-            result = function(*arguments, **keywords)
-            spent[part] += time.process_time() - started
-            return result
+def judge(rows: int, tester: Timing) -> None:
+    from causalnb import policy_value, qini
 
-        return call
+    x, t, y, _ = table(rows, 12, len(CONFOUNDERS))
+    data = pd.DataFrame(x, columns=CONFOUNDERS).assign(t=t, y=y, chosen=x[:, 2] > 0)
+    options = {"confounders": CONFOUNDERS, "learner": "linear"}
+    given = f"{rows:,} rows, linear"
+    mine = measure(lambda: qini(data, "t", "y", "c", **options))
+    both = "{:.3f} ± {:.3f}; {:.3f} ± {:.3f}".format(
+        mine.result.value, mine.result.se, *tester.result
+    )
+    row("`qini`", given, mine, "EconML", tester, both)
+    compare(
+        "`policy_value`",
+        given,
+        lambda: policy_value(data, "t", "y", "chosen", cost=0.5, **options),
+        {"plain": lambda: plain_policy_value(data)},
+        lambda found, plain: gap([found.value, found.se], plain),
+    )
 
-    watched = [
-        ("base", HistGradientBoostingRegressor, ["fit", "predict"]),
-        ("base", LogisticRegression, ["fit", "predict_proba"]),
-        ("base", base_learners, ["quick_line"]),
-        ("base", base_learners.Line, ["predict"]),
-        ("overlap", uplift_learner, ["require_overlap"]),
-        ("overlap", uplift_learner.RoughPropensity, ["__init__", "__call__"]),
-    ]
-    with ExitStack() as stack:
-        for part, owner, names in watched:
-            for name in names:
-                function = getattr(owner, name)
-                stack.enter_context(
-                    patch.object(owner, name, wraps(function)(clocked(part, function)))
-                )
-        measure(clocked("all", ours), method, learner, rows, 1)
-    return [spent[part] / spent["all"] for part in ("base", "overlap")]
+
+def peers_half() -> None:
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    tables = (table(rows, 12, len(CONFOUNDERS)) for rows in JUDGED_ROWS)
+    testers = [measure(partial(dr_tester, *each)) for each in tables]
+    print(json.dumps([list(learn(causalml)), list(learn(econml)), testers]))
 
 
 def main() -> None:
     from peers import run_peer
 
-    results = zip(measure_all(ours), *run_peer(PEERS, Path(__file__), "peers"), strict=True)
-    cases = [(learner, rows, method) for learner, rows, _ in SETTINGS for method in METHODS]
-    print(
-        "| base learner | rows | method | causalnb (s) | CausalML (s) | EconML (s) | ratio to the faster "
-        "| error: causalnb | CausalML | EconML | our time in base learners | in the overlap check |\n"
-        + "|---" * 12
-        + "|"
-    )
-    for (learner, rows, method), measured in zip(cases, results, strict=True):
-        seconds, errors = np.transpose(measured)
-        cells = [learner, f"{rows:,}", method.upper(), *(f"{each:.3g}" for each in seconds)]
-        cells += [f"{min(seconds[1:]) / seconds[0]:.1f}x", *(f"{each:.3f}" for each in errors)]
-        cells += [f"{share:.0%}" for share in profile(method, learner, rows)]
-        print(f"| {' | '.join(cells)} |", flush=True)
+    *libraries, testers = run_peer(PEERS, Path(__file__), "peers")
+    section(__doc__)
+    for (method, learner, rows), mine, *others in zip(CASES, learn(ours), *libraries, strict=True):
+        timings = (Timing(*other) for other in others)
+        theirs, name = min(zip(timings, ["CausalML", "EconML"], strict=True))
+        errors = f"error {mine.result:.3f}; {theirs.result:.3f}"
+        call = f"`UpliftLearner`, {method.upper()}"
+        row(call, f"{rows:,} rows, {learner}", mine, name, theirs, errors)
+    for rows, tester in zip(JUDGED_ROWS, testers, strict=True):
+        judge(rows, Timing(*tester))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["peers"]:
-        logging.disable(logging.WARNING)
-        warnings.simplefilter("ignore")
-        print(json.dumps([measure_all(causalml), measure_all(econml)]))
-    else:
-        main()
+    peers_half() if sys.argv[1:] else main()

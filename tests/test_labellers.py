@@ -321,3 +321,10 @@ def test_cuda_agrees_with_the_cpu(kind):
         label_texts(TEXTS, kind("Good?", "stand-in", device=d)) for d in ("cpu", "cuda")
     )
     assert np.allclose(on_cpu, on_cuda, atol=0.05)
+
+
+def test_half_an_emoji_is_read_as_a_question_mark():
+    shown = LanguageModelLabeller("Good?", tiny("causal"), examples={"Bad \ud83d": False})
+    for labeller in (ZeroShotLabeller("Good.", tiny("entailment")), shown):
+        cut, marked = label_texts(["Lovely \ud83d", "Lovely ?"], labeller)
+        assert cut == pytest.approx(marked, abs=1e-5)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from label_coverage import Setting, population
 from scipy.stats import linregress
+from sklearn.linear_model import LogisticRegression
 
 from causalnb import (
     IdentificationError,
@@ -18,6 +19,7 @@ from causalnb import (
     estimate_effect,
     refute,
 )
+from causalnb.text.guesses import _fold_fits
 
 CONFOUNDERS = ["x", "z", "kind"]
 
@@ -255,3 +257,21 @@ def test_no_overlap_is_refused_when_the_labelled_column_causes_it(name):
     )
     with pytest.raises(OverlapError):
         corrected_effect(table, "t", "y", confounders=CONFOUNDERS, predicted={name: "model"})
+
+
+def test_a_gold_label_may_be_absent_in_any_way():
+    values = np.random.default_rng(0).normal(size=400)
+    absent = np.arange(400) >= 150
+    for gold in (np.ma.array(values, mask=absent), np.where(absent, pd.NA, values)):
+        assert corrected_mean(gold, values, power=0).value == pytest.approx(values[:150].mean())
+    with np.errstate(all="ignore"), pytest.raises(InputError, match="too large"):
+        corrected_mean(np.where(absent, np.nan, 1e200 * values), values)
+
+
+def test_the_folds_two_class_fits_are_scikit_learn_s():
+    random = np.random.default_rng(0)
+    design, weights = random.normal(size=(200, 6)), random.integers(3, size=(5, 200)) / 2
+    codes = 1 * (3 * design[:, 0] + random.logistic(size=200) > 1)
+    for fit, each in zip(_fold_fits(design, codes, weights, 5.0), weights, strict=True):
+        model = LogisticRegression(C=0.2, tol=1e-8).fit(design, codes, each)
+        assert fit[1] - fit[0] == pytest.approx(np.append(model.intercept_, model.coef_), abs=1e-3)

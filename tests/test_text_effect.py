@@ -400,6 +400,25 @@ def test_the_sample_is_random_and_overwrites_nothing(tmp_path):
             coding_sample(table, "text", tmp_path / "new.csv", **options)
 
 
+def test_half_an_emoji_goes_out_and_comes_back(tmp_path):
+    table = pd.DataFrame({"text": ["cut \ud83d", "whole"]}, dtype=object)
+    path = coding_sample(table, "text", tmp_path / "s.csv", rows=2)
+    sheet_of(path).assign(coded=lambda sheet: sheet["text"]).to_csv(path, index=False)
+    assert read_coded(table, "text", path)["coded"].tolist() == ["cut ?", "whole"]
+
+
+def test_a_sample_that_cannot_be_written_whole_is_not_left(tmp_path):
+    resource, table = pytest.importorskip("resource"), reviews(rows=20)
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(InputError, match="Could not write"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, usual[1]))
+            coding_sample(table, "text", tmp_path / "s.csv", rows=20)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert not (tmp_path / "s.csv").exists()
+
+
 def as_workbook(sheet, path):
     book = openpyxl.Workbook()
     for row in [list(sheet), *sheet.to_numpy().tolist()]:

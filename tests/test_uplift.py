@@ -291,7 +291,9 @@ def test_an_experiment_with_many_features_is_not_refused(rows, columns):
     for seed in range(3):
         random = np.random.default_rng(seed)
         x, t = random.lognormal(size=(rows, columns)), np.arange(rows) % 4 == 0
-        assert UpliftLearner("t", Ridge()).fit(x, x[:, 0], treatment=t).predict(x).shape == (rows,)
+        assert UpliftLearner("t", Ridge()).fit(x, 2 * x[:, 0], treatment=t).predict(x).shape == (
+            rows,
+        )
 
 
 @pytest.mark.parametrize(
@@ -325,6 +327,9 @@ def test_bad_data_are_named():
     for call, message in [
         (lambda: model.predict(data.assign(label="pink")), "'pink'"),
         (lambda: model.predict(data.assign(a="high")), "'a' is not of the type"),
+        (lambda: model.predict(data.assign(a=data["day"])), "'a' is not of the type"),
+        (lambda: fitted(data.assign(b=1e200 * data["b"])), "'b' holds numbers beyond"),
+        (lambda: fitted(data, columns=["a", "label", "y"]), "the outcome itself"),
         (lambda: model.predict(data[["a"]]), "lacks 'label'"),
         (lambda: model.predict(np.ones((4, 3))), "2 columns"),
         (lambda: fitted(data.assign(b=data["b"].where(t))), "'b' is missing"),
@@ -375,7 +380,7 @@ def test_policies_add_up_and_treating_everyone_is_the_average_effect():
     assert value(True, cost=0.25).value == pytest.approx(effect - 0.25)
     assert value(0.3).value == pytest.approx(0.3 * effect)
     assert value(data["a"] > 0, baseline=True).value == pytest.approx(-value(data["a"] <= 0).value)
-    assert value(True, baseline=True).interval == (0, 0, 0)
+    assert value(np.True_, baseline=True).interval == (0, 0, 0)
 
 
 def test_a_confounded_log_gives_the_true_curve_where_counting_does_not():
@@ -456,8 +461,9 @@ def test_arrays_follow_their_rows_through_refute():
 def test_training_rows_are_refused_and_a_later_trial_of_the_same_people_is_not():
     data = table(1000, randomised=True)
     model = fitted(data.sample(500, random_state=0))
-    with pytest.raises(InputError, match="fitted on these rows"):
-        qini(data, "t", "y", model, confounders=[])
+    for retyped in (data, data.convert_dtypes()):
+        with pytest.raises(InputError, match="fitted on these rows"):
+            qini(retyped, "t", "y", model, confounders=[])
     t = np.random.default_rng(1).random(1000) < 0.5
     later = data.assign(t=t, y=t * data["effect"])
     assert qini(later, "t", "y", model, confounders=[]).ci[0] > 0
@@ -605,4 +611,4 @@ def test_a_code_that_one_arm_lacks_is_found_among_many_numbers():
     x = np.c_[random.normal(size=(2000, 8)), random.integers(10, size=2000)]
     t = (random.random(2000) < 0.5) & (x[:, 8] != 4)
     with pytest.raises(OverlapError, match="a 8 that no treated row has"):
-        UpliftLearner("t", "linear").fit(x, x[:, 0], treatment=t)
+        UpliftLearner("t", "linear").fit(x, 2 * x[:, 0], treatment=t)

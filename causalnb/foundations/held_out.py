@@ -112,6 +112,8 @@ class HeldOut:
             raise InputError(
                 f"{name} takes no {type(given).__name__}. Pass its result, one value for each row."
             )
+        if isinstance(given, np.bool_):
+            given = self.arguments[name] = bool(given)
         if types.is_number(given):
             if not np.isfinite(given):
                 raise InputError(f"{name} must be finite, not {given}.")

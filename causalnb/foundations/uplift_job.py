@@ -28,7 +28,7 @@ from causalnb.foundations.base_learners import (
 from .cross_fitting import CrossFitted
 from .linear import chance
 from .overlap import least_chance
-from .study import Array, covariates
+from .study import Array, Study, covariates
 from .uplift_features import Encoder, Features, as_table
 from .uplift_overlap import RoughPropensity, require_overlap
 from causalnb.foundations.uplift_pipelines import (
@@ -96,6 +96,20 @@ def _completed(method: str, values: Array, outcome: Any, effect: Any, propensity
         weight_argument(effect)
     return [outcome, effect, propensity]
 
+
+def _require_usable(numbers: Array, study: Study, linear: bool) -> None:
+    if linear and numbers.shape[1] > study.units / 2:
+        raise InputError(
+            f"A model with {numbers.shape[1]} terms cannot be fitted to an arm of "
+            f"{study.units} rows. Use learner='auto'."
+        )
+    for place in np.flatnonzero((numbers[:30] == study.outcome[:30, None]).all(0)):
+        if np.array_equal(numbers[:, place], study.outcome) and np.ptp(study.outcome):
+            raise InputError(
+                "One of the features is the outcome itself, which would make every effect zero. "
+                "Give only columns that are known before the treatment."
+            )
+
 # %% ../../nbs/foundations/uplift_job.ipynb #24ce8a32
 class Job:
     """One call of `fit`: its checked rows and learners."""
@@ -124,11 +138,8 @@ class Job:
             self.table if any(readers) else None, self.encoder(self.table) if self.encoder else None
         )
         treated = self.study.treated
-        if model.learner == "linear" and features.numbers.shape[1] > self.study.units / 2:
-            raise InputError(
-                f"A model with {features.numbers.shape[1]} terms cannot be fitted to an arm of "
-                f"{self.study.units} rows. Use learner='auto'."
-            )
+        if features.numbers is not None:
+            _require_usable(features.numbers, self.study, linear=model.learner == "linear")
         folds = (
             deal(treated, model.folds, self.seed)
             if self.method in ("r", "dr")

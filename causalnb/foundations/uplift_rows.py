@@ -17,7 +17,7 @@ from pandas.api import types
 
 from ..core.errors import InputError
 from .study import FEW_VALUES, Array, Study, make_study
-from .uplift_features import along, as_table, is_plain
+from .uplift_features import along, as_table
 from .uplift_overlap import stated_chances
 
 # %% ../../nbs/foundations/uplift_rows.ipynb #562c055d
@@ -70,7 +70,7 @@ def fingerprints(table: pd.DataFrame, study: Study, labels: Any) -> dict[Any, in
     """A checksum of the first compared row that has each of the `labels`."""
     rows = np.flatnonzero(table.index.isin(labels) & (study.treatment < 2))
     rows = rows[~table.index[rows].duplicated()]
-    some, plain = table.take(rows), is_plain(table)
+    some, plain = table.take(rows), all(kind.kind in "biuf" for kind in set(table.dtypes))
     values = np.column_stack(
         [some.to_numpy(float if plain else object), study.treated[rows], study.outcome[rows]]
     )

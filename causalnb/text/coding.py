@@ -12,7 +12,9 @@ import io
 import os
 import re
 from collections.abc import Hashable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,18 +27,34 @@ from .columns import text_column
 
 # %% ../../nbs/text/coding.ipynb #41f8444f
 _CELL = 30_000
+_CONVERTED = re.compile(rf"{FORMULA}|(?=.{{1,30}}$).*\d|(true|false)$", re.IGNORECASE)
 
 
 def _cells(text: str) -> list[str]:
     text = spaced_formulas(text)
     parts = [text[start : start + _CELL] for start in range(0, len(text), _CELL)]
-    converted = re.compile(rf"{FORMULA}|(?=.*\d).{{1,30}}$|(true|false)$", re.IGNORECASE)
-    return ["'" * bool(converted.match(part)) + part for part in parts]
+    return ["'" * bool(_CONVERTED.match(part)) + part for part in parts]
 
 
 def _key(position: int, text: str) -> str:
     """Says where a row is, and shows whether the same text is still there."""
     return f"row{position}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _write_new(path: Path, lines: list[list[Any]]) -> None:
+    content = io.StringIO(newline="")
+    csv.writer(content).writerows(lines)
+    try:
+        with ExitStack() as on_failure:
+            with path.open("xb") as file:
+                on_failure.callback(path.unlink)  # a part of the sample would pass for all of it
+                # The byte-order mark is what makes Excel read UTF-8.
+                file.write(content.getvalue().encode("utf-8-sig"))
+            on_failure.pop_all()
+    except FileExistsError:
+        raise InputError(f"{path} exists, and may hold your work. Give another name.") from None
+    except OSError as error:
+        raise InputError(f"Could not write {path}: {error.strerror}.") from error
 
 
 def _is_ours(heading: str) -> bool:
@@ -68,7 +86,7 @@ def coding_sample(
     require_table(data)
     require_count("rows", rows)
     require_count("seed", seed, least=0)
-    texts, path = text_column(data, text), Path(path).expanduser()
+    path = Path(path).expanduser()
     if rows > len(data):
         raise InputError(f"The table has {len(data):,} rows, so rows= cannot be {rows:,}.")
     if path.suffix.lower() != ".csv":
@@ -82,20 +100,14 @@ def coding_sample(
         if name in data.columns or _is_ours(name) or names.count(name) > 1:
             raise InputError(f"The name {name!r} is taken. Give another, with columns=.")
     drawn = np.random.default_rng(seed).permutation(len(data))[:rows].tolist()
-    cells = [_cells(texts[position]) for position in drawn]
+    texts = text_column(data.take(drawn), text)
+    cells = list(map(_cells, texts))
     more = [f"text ({part})" for part in range(2, max(map(len, cells)) + 1)]
     lines = [
-        [number, _key(position, texts[position]), *[""] * len(names), *parts]
-        for number, (position, parts) in enumerate(zip(drawn, cells, strict=True), 1)
+        [number, key, *[""] * len(names), *parts]
+        for number, (key, parts) in enumerate(zip(map(_key, drawn, texts), cells, strict=True), 1)
     ]
-    try:
-        # The byte-order mark is what makes Excel read UTF-8.
-        with path.open("x", encoding="utf-8-sig", newline="") as file:
-            csv.writer(file).writerows([["number", "key", *names, "text", *more], *lines])
-    except FileExistsError:
-        raise InputError(f"{path} exists, and may hold your work. Give another name.") from None
-    except OSError as error:
-        raise InputError(f"Could not write {path}: {error.strerror}.") from error
+    _write_new(path, [["number", "key", *names, "text", *more], *lines])
     return path
 
 # %% ../../nbs/text/coding.ipynb #7cdf72f0
@@ -141,13 +153,14 @@ def _values(codes: pd.Series) -> pd.Series:
 
 # %% ../../nbs/text/coding.ipynb #94333b80
 def _filled_rows(sheet: pd.DataFrame, names: list[str], path: Path) -> pd.DataFrame:
-    started = sheet[(sheet[names] != "").any(axis=1)]
+    filled = sheet[names].to_numpy(object) != ""
+    started = sheet[filled.any(1)]
     if started.empty:
         raise InputError(f"Nothing is filled in yet in {path}.")
     numbers = pd.to_numeric(started["number"], errors="coerce")
     if numbers.isna().any() or numbers.duplicated().any() or started["key"].duplicated().any():
         raise InputError(f"A row of {path} is there twice, or has lost its number. Mend it.")
-    complete = set(numbers[(started[names] != "").all(axis=1)])
+    complete = set(numbers.to_numpy()[filled[filled.any(1)].all(1)].tolist())
     if skipped := [n for n in range(1, int(min(numbers.max(), 10**6)) + 1) if n not in complete]:
         raise InputError(
             f"In {path}, the rows numbered {listing(skipped)} are skipped, and the rest are then no "
@@ -163,21 +176,26 @@ def read_coded(data: pd.DataFrame, text: Hashable, path: str | os.PathLike[str])
     file may have been saved as CSV or as a workbook.
     """
     require_table(data)
-    texts, path = text_column(data, text), Path(path).expanduser()
+    path = Path(path).expanduser()
     sheet = _read_sheet(path)
     names = list(sheet.columns[sheet.columns.get_loc("key") + 1 :].map(str))
     names = names[: names.index("text")] if "text" in names else names
     sheet = _filled_rows(sheet.rename(columns=str), names, path)
     if taken := [name for name in names if name in data.columns]:
         raise InputError(f"The table already has {listing(taken)}. Drop or rename that column.")
-    positions = []
-    for key in sheet["key"]:
-        position = int(found[1]) if (found := re.match(r"row(\d+)-", key)) else len(texts)
-        if position >= len(texts) or _key(position, texts[position]) != key:
+    keys = sheet["key"].tolist()
+    stated = (int(found[1]) if (found := re.match(r"row(\d+)-", key)) else 0 for key in keys)
+    positions = [min(position, len(data) - 1) for position in stated]
+    for key, position, now in zip(
+        keys, positions, text_column(data.take(positions), text), strict=True
+    ):
+        if _key(position, now) != key:
             raise InputError(
                 f"{path} was drawn from another table: {key!r} is not where it was. Give the "
                 "table that coding_sample got, before dropping or sorting rows."
             )
-        positions.append(position)
-    codes = sheet[names].set_axis(positions).apply(_values).reindex(range(len(data)))
-    return data.assign(**{name: codes[name].array for name in names})
+    lines = np.full(len(data), -1)
+    lines[positions] = range(len(positions))
+    return data.assign(
+        **{name: _values(sheet[name]).array.take(lines, allow_fill=True) for name in names}
+    )

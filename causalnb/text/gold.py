@@ -10,6 +10,7 @@ __all__ = ['MIN_GOLD', 'MIN_GOLD_FOR_CONFOUNDER', 'gold_weights', 'as_numbers', 
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
@@ -55,7 +56,11 @@ def gold_weights(sampled: Array, chance: ArrayLike | None = None) -> Array:
 def as_numbers(name: str, values: ArrayLike) -> Array:
     """`values` as floats, with NaN where one is missing."""
     try:
-        return np.asarray(values, float)
+        if np.ma.isMaskedArray(values):
+            return np.asarray(np.ma.filled(np.ma.array(values, float), np.nan))
+        if (array := np.asarray(values)).dtype == object:
+            array = np.where(pd.isna(array), np.nan, array)
+        return np.asarray(array, float)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must hold numbers: {error}") from error
 
@@ -117,6 +122,8 @@ def summarise(scores: Array, gold: Array, weights: Array, power: float) -> Corre
     wobble = squares @ squares - observed**2 / rows
     freedom = min(2 * total**2 / wobble, rows - 1) if wobble > 0 else rows - 1
     se = float(np.sqrt(total / (rows * (rows - 1))))
+    if not np.isfinite(se):
+        raise InputError("The scores are too large to square. Divide them by a power of ten.")
     margin = stdtrit(freedom, 0.975) * se
     return Corrected(
         float(value), se, (float(value - margin), float(value + margin)), power, scores

@@ -111,14 +111,23 @@ def _classes(design: Array, values: pd.Series, weights: Array, folds: Array) -> 
         held_out = log_softmax(logits(fits, design[gold]), 1)[folds[gold], codes, lines]
         return float(-weights @ held_out.clip(-20))
 
-    tried = [
-        np.array(
-            [_logistic(design[gold][s], codes[s], weights[s], penalty, len(levels)) for s in seen]
-        )
-        for penalty in _PENALTIES
-    ]
+    tried = [_fold_fits(design[gold], codes, seen * weights, penalty) for penalty in _PENALTIES]
     shares = softmax(logits(min(tried, key=loss), design), 1)
     return np.repeat(np.asarray(levels)[:, None], len(design), 1), shares
+
+
+def _fold_fits(design: Array, codes: Array, weights: Array, penalty: float) -> Array:
+    """`[folds, levels, 1 + terms]` coefficients, from each fold's row of `weights`."""
+    if (levels := codes.max() + 1) > 2:
+        folds = zip(weights, weights > 0, strict=True)
+        return np.array([_logistic(design[s], codes[s], w[s], penalty, levels) for w, s in folds])
+    # Two levels are fitted for all the folds at once. Rows without weight read off the coefficients.
+    extra = design.shape[1] + 1
+    model = Linear(np.vstack([design, np.eye(extra)[:, 1:]]), penalty)
+    counts = np.pad(weights, [(0, 0), (0, extra)])
+    fits = model.log_odds(np.pad(codes == 1, (0, extra)), counts.any(0), counts)[:, -extra:]
+    fits[:, 1:] -= fits[:, :1]
+    return np.stack([0 * fits, fits], 1)
 
 
 def _logistic(design: Array, codes: Array, weights: Array, penalty: float, levels: int) -> Array:

@@ -22,9 +22,14 @@ from ..language.branches import Branches
 _MOST_TOKENS, _LEAST_ROOM = 2048, 16
 
 
+def _readable(text: str) -> str:
+    """Half an emoji, as left by a text cut short, would stop the tokenizer."""
+    return text.encode(errors="replace").decode()
+
+
 def _tokens(model: Loaded, texts: Sequence[str]) -> list[list[int]]:
     options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-    return list(model.tokenizer(list(texts), **options)["input_ids"])
+    return list(model.tokenizer(list(map(_readable, texts)), **options)["input_ids"])
 
 
 def _windows(model: Loaded, texts: Sequence[str], prompt: int) -> tuple[list[list[int]], Array]:
@@ -103,7 +108,7 @@ def _prompt(tokenizer: Any, question: str, examples: Sequence[tuple[str, bool]])
         )
     else:
         whole = "\n".join(turns[:-1]) + "\n"
-    before, _, after = whole.rpartition(_SLOT)
+    before, _, after = _readable(whole).rpartition(_SLOT)
     return [
         tokenizer.encode(before, add_special_tokens=not chat, verbose=False),
         tokenizer.encode(after, add_special_tokens=False, verbose=False),
