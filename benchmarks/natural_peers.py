@@ -1,28 +1,12 @@
-"""The peers' side of natural_speed.py. It runs in their environments, and prints JSON."""
+"""The peers' side of natural_speed.py. It runs in their environments."""
 
-import json
-import sys
-import time
-import warnings
-from pathlib import Path
-
-import numpy as np
 import pandas as pd
+from table_peers import serve
 
 COVARIATES = ["x0", "x1", "x2"]
 
 
-def seconds(call, budget=1.0):
-    """The least processor time of a few calls, and the call's answer."""
-    times = []
-    while len(times) < 2 and sum(times) < 5 * budget or len(times) < 7 and sum(times) < budget:
-        start = time.process_time()
-        answer = call()
-        times.append(time.process_time() - start)
-    return min(times), [float(number) for number in answer]
-
-
-def instrument(data):
+def instrumental_variables(data):
     import pyfixest
     from ivmodels import KClass
     from ivmodels.tests import inverse_anderson_rubin_test
@@ -50,16 +34,12 @@ def instrument(data):
     }
 
 
-def panel(data):
+def difference_in_differences(data):
     import pyfixest
     from diff_diff import ImputationDiD
 
     first = data["month"].where(data["prompt"]).groupby(data["forum"]).transform("min")
     data = data.assign(first=first.fillna(0).astype(int), on=data["prompt"].astype(int))
-
-    def with_pyfixest():
-        fit = pyfixest.did2s(data, "hostile", "~ 0 | forum + month", "~ on", "prompt", "forum")
-        return fit.coef().iloc[0], *fit.confint().iloc[0]
 
     def with_diff_diff():
         fit = ImputationDiD().fit(data, "hostile", "forum", "month", "first")
@@ -69,30 +49,25 @@ def panel(data):
         fit = pyfixest.feols("hostile ~ on | forum + month", data, vcov={"CRV1": "forum"})
         return fit.coef().iloc[0], *fit.confint().iloc[0]
 
-    calls = {"diff-diff, imputation": with_diff_diff, "pyfixest, two-way fixed effects": two_way}
-    return calls | ({"pyfixest, did2s": with_pyfixest} if len(data) < 50_000 else {})
+    return {"diff-diff, imputation": with_diff_diff, "pyfixest, two-way fixed effects": two_way}
 
 
-def cutoff(data):
+def regression_discontinuity(data):
     import rdrobust_rust
     from rdrobust import rdrobust
 
-    def with_rdrobust(**options):
-        fit = rdrobust(data["readers"], data["score"], **options)
+    def with_rdrobust():
+        fit = rdrobust(data["readers"], data["score"])
         return fit.coef.iloc[0, 0], *fit.ci.iloc[2]
 
     def with_rust():
         fit = rdrobust_rust.rdrobust(data["readers"].to_numpy(), data["score"].to_numpy())
         return fit["coef"][0], *fit["ci"][2]
 
-    return {
-        "rdrobust": with_rdrobust,
-        "rdrobust, given our bandwidth": lambda: with_rdrobust(h=data.attrs["bandwidth"]),
-        "rdrobust-rust": with_rust,
-    }
+    return {"rdrobust": with_rdrobust, "rdrobust-rust": with_rust}
 
 
-def synthetic(data):
+def synthetic_control(data):
     from pysyncon import Synth
 
     def with_pysyncon():
@@ -106,12 +81,12 @@ def synthetic(data):
             spread = pd.concat(columns, axis=1).var(axis=1).to_numpy()
             model.fit(None, *columns, *columns, custom_V=spread / spread.sum())
             gaps.append((wide[city] - wide[donors] @ model.W)[~before].mean())
-        return gaps[0], np.nan, np.nan
+        return gaps[:1]
 
     return {"pysyncon, with placebos": with_pysyncon}
 
 
-def series(data):
+def time_series_impact(data):
     from causalimpact import CausalImpact
 
     start = int((data["effect"] == 0).sum())
@@ -120,19 +95,16 @@ def series(data):
     def with_causalimpact():
         periods = [0, start - 1], [start, len(table) - 1]
         found = CausalImpact(table, *periods, nseasons=[{"period": 7}]).summary_data["average"]
-        return found[["abs_effect", "abs_effect_lower", "abs_effect_upper"]]
+        return found[["abs_effect", "abs_effect_lower", "abs_effect_upper"]].tolist()
 
     return {"pycausalimpact": with_causalimpact}
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    designs = {design.__name__: design for design in (instrument, panel, cutoff, synthetic, series)}
-    results = {}
-    for path in map(Path, sys.argv[1:]):
-        with np.load(path) as arrays:
-            data = pd.DataFrame({name: arrays[name] for name in arrays if name != "bandwidth"})
-            data.attrs["bandwidth"] = float(arrays["bandwidth"])
-        calls = designs[path.stem.split("-")[0]](data)
-        results[path.stem] = {name: seconds(call) for name, call in calls.items()}
-    print("\n" + json.dumps(results))
+    serve(
+        instrumental_variables,
+        difference_in_differences,
+        regression_discontinuity,
+        synthetic_control,
+        time_series_impact,
+    )

@@ -1,17 +1,22 @@
-"""refute beside DoWhy's three refuters: linear learners, 5 confounders, 100 simulations each."""
+"""Checking an estimate
 
-import logging
-import time
-import warnings
+The tables have five confounders, and the learners are linear. `refute` runs 100 simulations each of the placebo, the random common cause and the subsets; DoWhy is timed on 10 and scaled. A placebo should be zero. For ipw, stratify and matching, DoWhy reuses the propensities of the original fit, which is less work and moves ipw's placebo; we have not traced why its placebo for aipw is off. It matches on that one score, where causalnb matches on all five confounders.
+
+`balance` stands beside the same standardised differences in pandas, from the same propensities, without the limits that chance could reach. `sensitivity` stands beside PySensemakr with each confounder as a benchmark. That fits one straight regression, where causalnb fits curves and products, so their robustness values differ a little.
+"""
+
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from dowhy import CausalModel
-from effect_speed import DOWHY_NAMES, GRAPH, table
+from effect_peers import PEERS
+from effect_speed import CONFOUNDERS, DOWHY_NAMES, GRAPH, dowhy_fit, table
+from table_peers import fastest_peers
+from timing import compare, measure, row, section
 
-from causalnb import estimate_effect, refute
+from causalnb import balance, estimate_effect, refute, sensitivity
 
-SIMULATIONS = 100
+SIMULATIONS, PEER_SIMULATIONS = 100, 10
 METHODS = DOWHY_NAMES | {
     "stratify": "backdoor.propensity_score_stratification",
     "matching": "backdoor.propensity_score_matching",
@@ -21,41 +26,62 @@ REFUTERS = {
     "random common cause": ("random_common_cause", {}),
     "subsets": ("data_subset_refuter", {}),
 }
+linear_estimate = partial(
+    estimate_effect, treatment="t", outcome="y", graph=GRAPH, learner="linear"
+)
 
 
-def ours(data: pd.DataFrame, method: str) -> tuple[float, float]:
-    estimate = estimate_effect(data, "t", "y", graph=GRAPH, method=method, learner="linear")
-    started = time.perf_counter()
-    report = refute(estimate, tests=REFUTERS, simulations=SIMULATIONS)
-    return time.perf_counter() - started, report.loc["placebo", "estimate"]
+def refutations(data: pd.DataFrame, method: str) -> None:
+    estimate = linear_estimate(data, method=method)
+    model, *fit = dowhy_fit(data, METHODS[method])
+
+    def with_dowhy() -> float:
+        results = [
+            model.refute_estimate(*fit, name, num_simulations=PEER_SIMULATIONS, **options)
+            for name, options in REFUTERS.values()
+        ]
+        return np.ravel(results[0].new_effect)[0]
+
+    mine = measure(
+        partial(refute, estimate, tests=REFUTERS, simulations=SIMULATIONS), warm_up=False
+    )
+    theirs = measure(with_dowhy, warm_up=False).scaled(SIMULATIONS / PEER_SIMULATIONS)
+    placebos = f"placebo {mine.result.loc['placebo', 'estimate']:z.2f}; its {theirs.result:z.2f}"
+    row(f"`refute`, {method}", f"{len(data):,} rows", mine, "DoWhy", theirs, placebos)
 
 
-def dowhy(data: pd.DataFrame, method: str) -> tuple[float, float]:
-    model = CausalModel(data.copy(), "t", "y", graph=GRAPH)
-    estimand = model.identify_effect()
-    estimate = model.estimate_effect(estimand, METHODS[method], effect_modifiers=[])
-    started = time.perf_counter()
-    results = [
-        model.refute_estimate(estimand, estimate, name, num_simulations=SIMULATIONS, **options)
-        for name, options in REFUTERS.values()
-    ]
-    return time.perf_counter() - started, np.ravel(results[0].new_effect)[0]
+def plain_balance(data: pd.DataFrame, chance: pd.Series) -> pd.DataFrame:
+    terms = data[CONFOUNDERS]
+    terms = terms.join(((terms - terms.mean()) ** 2).add_suffix(" (spread)"))
+    t = data["t"].to_numpy()
+    treated, control, chance = terms[t], terms[~t], chance.to_numpy()
+    after = np.average(treated, 0, 1 / chance[t]) - np.average(control, 0, 1 / (1 - chance[~t]))
+    gaps = pd.DataFrame({"before": treated.mean() - control.mean(), "after": after})
+    return gaps.div(np.sqrt((treated.var() + control.var()) / 2), axis=0)
+
+
+def reports(tables: list[pd.DataFrame]) -> None:
+    estimates = [linear_estimate(data, method="regression") for data in tables]
+    for data, estimate in zip(tables, estimates, strict=True):
+        compare(
+            "`balance`",
+            f"{len(data):,} rows",
+            partial(balance, estimate),
+            {"pandas": partial(plain_balance, data, estimate.propensity["chance"])},
+            lambda mine, theirs: f"within {(mine.table - theirs).abs().max().max():.0e}",
+        )
+    peers = fastest_peers(
+        PEERS, "effect_peers.py", [("hidden_confounder", data) for data in tables]
+    )
+    for estimate, (name, theirs) in zip(estimates, peers, strict=True):
+        mine = measure(partial(sensitivity, estimate))
+        values = f"robustness value {mine.result.robustness_value:.3f}; its {theirs.result:.3f}"
+        row("`sensitivity`", f"{estimate.rows:,} rows", mine, name, theirs, values)
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    warnings.filterwarnings("ignore", module="dowhy")
-    print(
-        "| Rows | Method | causalnb (s) | DoWhy (s) | Ratio | causalnb's placebo | DoWhy's placebo |"
-    )
-    print("|---" * 7 + "|")
+    section(__doc__)
     for rows, methods in [(1_000, METHODS), (10_000, METHODS), (100_000, DOWHY_NAMES)]:
         for method in methods:
-            data = table(rows)
-            fast, our_placebo = sorted(ours(data, method) for _ in range(3))[1]
-            slow, their_placebo = dowhy(data, method)
-            times = f"{fast:.3f} | {slow:.2f} | {slow / fast:.0f}x"
-            print(
-                f"| {rows:,} | {method} | {times} | {our_placebo:z.2f} | {their_placebo:z.2f} |",
-                flush=True,
-            )
+            refutations(table(rows), method)
+    reports([table(1_000), table(100_000)])

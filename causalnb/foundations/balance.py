@@ -44,7 +44,8 @@ def is_binary(values: Array) -> bool:
 
 def flexible_model(confounders: pd.DataFrame) -> Linear:
     """A linear model of the confounders, with as much room to curve as the rows allow."""
-    return Linear(curved_design(confounders, min(len(confounders) // 30, 80)))
+    budget = min(len(confounders) // 30, 80)
+    return Linear(curved_design(confounders, budget, constant=True), constant=True)
 
 
 def chances(rows: Adjusted) -> Array:
@@ -127,20 +128,24 @@ def _terms(confounders: pd.DataFrame) -> dict[str, Array]:
 def _limits(values: Array, treated: Array, weights: Array, cluster: Array | None) -> Array:
     """Bounds that all the differences of a randomised experiment keep to, 99 times in 100."""
     shares = weights / np.where(treated, weights[treated].sum(), -weights[~treated].sum())
-    parts = shares[:, None] * (values - values.mean(0)) / values.std(0)
+    parts = values - values.mean(0)
+    spreads = np.sqrt(np.vecdot(parts, parts, axis=0) / len(parts))
+    parts *= shares[:, None]
     if cluster is not None and cluster.max() + 1 < len(cluster):
         parts = pd.DataFrame(parts).groupby(cluster).sum().to_numpy()
     reach = stdtrit(len(parts) - 1, 1 - 0.005 / max(values.shape[1], 1))
-    return np.asarray(np.maximum(0.1, reach * np.linalg.norm(parts, axis=0)))
+    return np.asarray(np.maximum(0.1, reach * np.sqrt(np.vecdot(parts, parts, axis=0)) / spreads))
 
 
 def _balance(rows: Adjusted) -> Balance:
     treated, fitted, terms = rows.treatment == 1, chances(rows), _terms(rows.confounders)
     weights = (fitted if rows.on_treated else 1) / np.where(treated, fitted, 1 - fitted)
     values = np.reshape(list(terms.values()), (len(terms), len(treated))).T
+    both = np.array([np.ones(len(treated)), weights])
+    before, after = standardised_differences(values, treated, both)
     differences = {
-        "before": standardised_differences(values, treated, np.ones(len(treated))),
-        "after": standardised_differences(values, treated, weights),
+        "before": before,
+        "after": after,
         "limit": _limits(values, treated, weights, rows.cluster),
     }
     no_control, no_treated = 1 - fitted < (~treated).mean() / 10, fitted < treated.mean() / 10

@@ -7,6 +7,7 @@ __all__ = ['FOLDS', 'MAX_DEALS', 'CrossFitted']
 
 # %% ../../nbs/foundations/cross_fitting.ipynb #4c80fe38
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from .study import Array, Counts, Study
 
 # %% ../../nbs/foundations/cross_fitting.ipynb #f95f6935
 FOLDS, MAX_DEALS = 5, 5
+_BATCH_CELLS = 2**21  # folds times rows that are fitted together
 _THREADS = ThreadpoolController()
 
 
@@ -68,13 +70,27 @@ class CrossFitted:
         seed: int = 0,
     ) -> None:
         self.regressor, self.classifier, self.seed = regressor, classifier, seed
-        self.design, self.training = straight_design(features), _training_sets(study, seed)
-        budget = min(study.units // 3, 120)
-        curved = Linear(curved_design(features, budget), 30)
-        self.bent = Linear(curved_design(features, min(2 * self.design.shape[1], budget)), 0.1)
-        self.smooth = [Linear(self.design, 0.1), self.bent, curved, curved.with_penalty(1)]
+        self.features, self.budget = features, min(study.units // 3, 120)
+        self.straight = Linear(straight_design(features), 0.1)
+        self.design, self.training = self.straight.design[:, 1:], _training_sets(study, seed)
+        batches = min(-(-self.training.size // _BATCH_CELLS), len(self.training))
+        self._batches = np.array_split(self.training, batches)
         self._counts: Counts = 1.0
         self._fitted: dict[object, Array] = {}
+
+    def _curved(self, budget: int, penalty: float) -> Linear:
+        return Linear(curved_design(self.features, budget, constant=True), penalty, constant=True)
+
+    @cached_property
+    def bent(self) -> Linear:
+        """A model with room for the features and their squares."""
+        return self._curved(min(2 * self.design.shape[1], self.budget), 0.1)
+
+    @cached_property
+    def smooth(self) -> list[Linear]:
+        """The blend's ridge models, from straight to very curved."""
+        curved = self._curved(self.budget, 30)
+        return [self.straight, self.bent, curved, curved.with_penalty(1)]
 
     def mean(self, values: Array, rows: Array, counts: Counts = 1.0) -> Array:
         return self._each_draw(self._mean, values, rows, counts)
@@ -104,19 +120,21 @@ class CrossFitted:
     def _mean(self, values: Array, weights: Array) -> Array:
         if self.regressor is not None:
             return _out_of_fold(self, self.regressor, values, weights)
-        fits = [model.mean(values, self.training, weights) for model in self.smooth]
-        candidates = list(map(self._own_fold, fits))
+        candidates = []
+        for model in self.smooth:
+            fit = np.vstack([model.mean(values, folds, weights) for folds in self._batches])
+            candidates.append(self._own_fold(fit))
         trees = HistGradientBoostingRegressor(max_iter=60, learning_rate=0.15, max_depth=4)
-        candidates.append(candidates[-1] + _out_of_fold(self, trees, values - fits[-1], weights))
+        candidates.append(candidates[-1] + _out_of_fold(self, trees, values - fit, weights))
         return _blend(candidates, values, weights)
 
     def _chance(self, event: Array, weights: Array) -> Array:
         if self.classifier is not None:
             return _out_of_fold(self, self.classifier, event, weights)
-        fits = [
-            model.log_odds(event, weights > 0, self.training * weights) for model in self.smooth
-        ]
-        candidates = [chance(self._own_fold(fit)) for fit in fits]
+        candidates = []
+        for model in self.smooth:
+            fits = (model.log_odds(event, weights > 0, folds * weights) for folds in self._batches)
+            candidates.append(chance(self._own_fold(np.vstack(list(fits)))))
         trees = HistGradientBoostingClassifier(max_iter=60, learning_rate=0.15, max_depth=3)
         candidates.append(_out_of_fold(self, trees, event, weights))
         candidates.append(np.full(len(event), np.average(event, weights=weights)))

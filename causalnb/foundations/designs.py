@@ -6,7 +6,9 @@
 __all__ = ['is_discrete', 'cells', 'straight_design', 'curved_design']
 
 # %% ../../nbs/foundations/designs.ipynb #a9bcec55
-from itertools import combinations
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import chain, combinations
 
 import numpy as np
 import pandas as pd
@@ -34,14 +36,17 @@ def _indicators(labels: pd.Series | Array) -> list[Array]:
     return [codes == code for code in range(1, len(values))]
 
 
-def _standardised(terms: list[Array], rows: int) -> Array:
-    varied = np.array([term for term in terms if np.ptp(term.astype(float))], float).reshape(
-        -1, rows
-    )
-    spread = varied.std(1, keepdims=True)
-    varied -= varied.mean(1, keepdims=True)  # in place: on a long table this is the peak of memory
-    varied /= spread
-    return varied.T
+def _standardised(terms: Iterable[Array], most: int, rows: int, constant: bool = False) -> Array:
+    """Those of up to `most` terms that vary. Each is written as it comes, so none is held twice."""
+    design, first = np.empty((most + constant, rows)), int(constant)
+    design[:first], end = 1, first
+    for term in terms:
+        design[end] = term
+        end += bool(np.ptp(design[end]))
+    varied = design[first:end]
+    varied -= varied.mean(1, keepdims=True)
+    varied /= np.sqrt(np.vecdot(varied, varied) / rows)[:, None]
+    return design[:end].T
 
 # %% ../../nbs/foundations/designs.ipynb #54073d8e
 def _terms(column: pd.Series) -> list[Array]:
@@ -50,34 +55,44 @@ def _terms(column: pd.Series) -> list[Array]:
 
 def straight_design(table: pd.DataFrame) -> Array:
     """Standardised numbers and indicators of labels: `[rows, terms]`, with no constant."""
-    return _standardised(
-        [term for _, column in table.items() for term in _terms(column)], len(table)
-    )
+    terms = [term for _, column in table.items() for term in _terms(column)]
+    return _standardised(terms, len(terms), len(table))
 
 
-def curved_design(table: pd.DataFrame, budget: int) -> Array:
-    """The straight design, then squares, waves and products, within `budget` columns."""
+def curved_design(table: pd.DataFrame, budget: int, constant: bool = False) -> Array:
+    """The straight design, then squares, waves and products, within `budget` columns.
+
+    With `constant`, a column of ones comes first.
+    """
     if (cell := cells(table)) is not None and cell.max() <= budget:
-        return _standardised(_indicators(cell), len(table))  # every combination has its own term
+        # Every combination has its own term.
+        return _standardised(_indicators(cell), cell.max(), len(table), constant)
     columns = [column for _, column in table.items()]
-    blocks = [_standardised(_terms(column), len(table)).T for column in columns]
+    blocks = [_standardised(terms, len(terms), len(table)).T for terms in map(_terms, columns)]
     smooth = [(c, b[0]) for c, b in zip(columns, blocks, strict=True) if not is_discrete(c)]
     graded = [c for c in columns if c.dtype != "category" and is_discrete(c)]
-    angles = [np.pi * column.rank(pct=True).to_numpy() for column, _ in smooth]
-    terms = [term for block in blocks for term in block]
+    steps = [term for column in graded for term in _indicators(column)[1:]]
 
-    def waves(*frequencies: int) -> list[Array]:
-        return [np.cos(frequency * angle) for angle in angles for frequency in frequencies]
+    @cache
+    def angles() -> list[Array]:
+        return [np.pi * column.rank(pct=True).to_numpy() for column, _ in smooth]
 
-    def offer(group: list[Array]) -> None:
-        if len(terms) + len(group) <= budget:
-            terms.extend(group)
+    def waves(lowest: int) -> Iterator[Array]:
+        for angle in angles():
+            yield from (np.cos(frequency * angle) for frequency in (lowest, lowest + 1))
 
-    offer([scaled**2 for _, scaled in smooth])
-    offer([term for column in graded for term in _indicators(column)[1:]])
-    offer(waves(1, 2))
-    if sum(len(a) * len(b) for a, b in combinations(blocks, 2)) <= budget:
-        offer([x * y for a, b in combinations(blocks, 2) for x in a for y in b])
-    for lowest in (3, 5, 7):
-        offer(waves(lowest, lowest + 1))
-    return _standardised(terms, len(table))
+    pairs = list(combinations(blocks, 2))
+    offers: list[tuple[int, Iterable[Array]]] = [
+        (len(smooth), (scaled**2 for _, scaled in smooth)),
+        (len(steps), steps),
+        (2 * len(smooth), waves(1)),
+        (sum(len(a) * len(b) for a, b in pairs), (x * y for a, b in pairs for x in a for y in b)),
+        *((2 * len(smooth), waves(lowest)) for lowest in (3, 5, 7)),
+    ]
+    taken: list[Iterable[Array]] = list(blocks)
+    size = sum(map(len, blocks))
+    for count, group in offers:
+        if size + count <= budget:
+            size += count
+            taken.append(group)
+    return _standardised(chain.from_iterable(taken), size, len(table), constant)

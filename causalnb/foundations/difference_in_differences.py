@@ -19,16 +19,14 @@ from ..core.estimate import Estimate
 from ..core.progress import progress
 from ..core.trials import Finding, Trials, adding_coins, refitting, subsetting
 from causalnb.foundations.design_inputs import (
-    adoption_periods,
+    adoption,
     analysed,
     cluster_codes,
     numbers,
     numeric_design,
-    period_codes,
-    switch,
 )
 from .imputation import Imputation, Panel
-from .study import Array, column_names, complete
+from .study import Array, column_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -163,10 +161,8 @@ def difference_in_differences(
     """
     adjusted = column_names(covariates) or []
     table = analysed(data, treatment, outcome, unit, time, *adjusted, cluster=cluster)
-    treated, values = switch(table, treatment), numbers(table, outcome)
-    units, names = pd.factorize(complete(table, unit))
-    periods, _ = period_codes(complete(table, time))
-    starts = adoption_periods(treated, units, periods, names, treatment)
+    treated, units, periods, starts, *_ = adoption(table, treatment, unit, time)
+    values = numbers(table, outcome)
     grouping = unit if cluster is None else cluster
     panel = Panel(units, periods, cluster_codes(table, grouping), treated)
     fit = Imputation(panel, values, numeric_design(table, adjusted))

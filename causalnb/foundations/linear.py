@@ -25,17 +25,22 @@ class Learner(Protocol):
         """The log-odds of `event`, given the features."""
 
 # %% ../../nbs/foundations/linear.ipynb #87469567
+_BLOCK_ROWS = 2048  # few enough to stay in the processor's cache
+
+
 class Linear:
-    """A `Learner` that is linear in a design, to which it adds a constant.
+    """A `Learner` that is linear in a design. Unless its first column is the `constant`, one is added.
 
     `penalty` is a ridge on all but the constant. The default only settles collinear terms.
     """
 
-    def __init__(self, design: Array, penalty: float = 0.0) -> None:
-        self.design = np.ones((len(design), design.shape[1] + 1), order="F")
-        self.design[:, 1:] = design
+    def __init__(self, design: Array, penalty: float = 0.0, constant: bool = False) -> None:
+        self.design = design
+        if not constant:
+            self.design = np.ones((len(design), design.shape[1] + 1), order="F")
+            self.design[:, 1:] = design
         self.penalty = max(penalty, 1e-11 * len(design))
-        self._ridge = np.diag([1e-12, *np.ones(design.shape[1])])
+        self._ridge = np.diag([1e-12, *np.ones(self.design.shape[1] - 1)])
         self._whole_sample_fits: dict[object, Array] = {}
 
     @cached_property
@@ -44,7 +49,10 @@ class Linear:
         left, right = np.triu_indices(self.design.shape[1])
         places = np.empty(self._ridge.shape, int)
         places[left, right] = places[right, left] = np.arange(len(left))
-        return self.design.T[left] * self.design.T[right], places
+        products, terms = np.empty((len(left), len(self.design))), self.design.T
+        for number, product in enumerate(products):
+            np.multiply(terms[left[number]], terms[right[number]], out=product)
+        return products, places
 
     def _predict(self, fit: Array) -> Array:
         return np.asarray(fit @ self.design.T)
@@ -57,12 +65,19 @@ class Linear:
         if weights.size > terms * len(self.design) / 2:  # enough draws to repay the products
             pairs, places = self._products
             return np.asarray((weights @ pairs.T)[..., places])
-        scratch = np.empty_like(self.design)
-        roots = (
-            np.multiply(self.design, np.sqrt(draw)[:, None], out=scratch)
-            for draw in np.atleast_2d(weights)
-        )
-        return np.reshape([root.T @ root for root in roots], (*weights.shape[:-1], terms, terms))
+        draws = np.atleast_2d(weights)
+        grams = np.zeros((len(draws), terms, terms))
+        for start in range(0, len(self.design), _BLOCK_ROWS):
+            block, shares = (
+                self.design.T[:, start:][:, :_BLOCK_ROWS],
+                draws[:, start:][:, :_BLOCK_ROWS],
+            )
+            if not (used := shares.any(0)).all():
+                block, shares = block.compress(used, 1), shares.compress(used, 1)
+            for gram, roots in zip(grams, np.sqrt(shares), strict=True):
+                scaled = block * roots
+                gram += scaled @ scaled.T
+        return grams.reshape(*weights.shape[:-1], terms, terms)
 
     def _solve(self, weights: Array, moments: Array, penalty: float) -> Array:
         gram = self._gram(weights) + penalty * self._ridge
@@ -186,10 +201,13 @@ def _newton(model: Linear, objective: _Likelihood | _Balance, weights: Array, fi
         misfit = np.vecdot(objective.loss(model._predict(fit)), weights)
         return np.asarray(misfit + penalty * (fit[..., 1:] ** 2).sum(-1) / 2)
 
-    for _ in range(100):
+    def full_step(fit: Array) -> Array:
         slopes, curvatures = objective.derivatives(model._predict(fit))
         gradient = model._totals(weights * slopes) + penalty * fit @ model._ridge
-        step = -model._solve(weights * curvatures, gradient, penalty)
+        return -model._solve(weights * curvatures, gradient, penalty)
+
+    for _ in range(100):
+        step = full_step(fit)
         while (size := np.abs(step).max()) > 0.5 and (
             worse := loss(fit + step) > loss(fit) + 1e-9
         ).any():

@@ -37,6 +37,9 @@ def _powers(values: Array) -> Array:
     return powers
 
 
+_SECOND_DERIVATIVES = [[2], [6], [12]] * _powers(np.linspace(-1, 1, 41))[:3]
+
+
 def survey(distance: Array, series: Array) -> Side:
     """Fit the quartic to `[series, rows]`."""
     ordered = np.sort(distance)
@@ -52,30 +55,42 @@ def survey(distance: Array, series: Array) -> Side:
     powers, values = _powers(distance[near] / half - 1), series.take(near, 1)
     coefficients = np.linalg.lstsq(powers @ powers.T, powers @ values.T)[0].T
     errors = values[0] - coefficients[0] @ powers
-    bends = coefficients[:, 2:] * [2, 6, 12] @ _powers(np.linspace(-1, 1, 41))[:3] / half**2
+    bends = coefficients[:, 2:] @ _SECOND_DERIVATIVES / half**2
     least = ordered[max(MIN_SIDE // 2, fresh[1])]
     return Side(ordered, float(least), bends, float(errors @ errors / max(len(near) - 5, 1)))
 
 # %% ../../nbs/foundations/local_lines.ipynb #cf9bece9
-def _prices(side: Side, bandwidths: Array) -> tuple[Array, Array]:
-    """The variance of the line's height, and its worst bias for a curvature of 1."""
+_STEPS = np.linspace(0, 1, 200)
+
+
+def _power_sums(distances: Array, bandwidths: Array) -> Array:
+    """`[powers, bandwidths]`: totals over the rows within each, in units of the widest."""
+    ends = distances.searchsorted(bandwidths)
+    starts = np.concatenate([[0], ends[:-1][ends[:-1] < ends[1:]]])
+    blocks = np.add.reduceat(_powers(distances[: ends[-1]] / bandwidths[-1]), starts, axis=1)
+    return np.asarray(blocks.cumsum(1).take(starts.searchsorted(ends) - 1, 1))
+
+
+def _prices(sides: list[Side], bandwidths: Array) -> tuple[Array, Array]:
+    """The variance of the jump, and its worst bias for a curvature of 1."""
     scale = bandwidths[-1]
-    ends, widths = np.searchsorted(side.distances, bandwidths), bandwidths / scale
-    starts = np.unique(np.append(0, ends[ends < ends[-1]]))
-    blocks = np.add.reduceat(_powers(side.distances[: ends[-1]] / scale), starts, axis=1)
-    sums = blocks.cumsum(1)[:, np.searchsorted(starts, ends) - 1]
+    sums = np.stack([_power_sums(side.distances, bandwidths) for side in sides], 1)
+    widths = bandwidths / scale
     once = sums[:-1] - sums[1:] / widths  # under the triangular kernel
     twice = once[:-1] - once[1:] / widths  # and under its square
     level, tilt = np.array([once[2], -once[1]]) / (once[0] * once[2] - once[1] ** 2)
     variance = level**2 * twice[0] + 2 * level * tilt * twice[1] + tilt**2 * twice[2]
-    return side.noise * variance, np.abs(level * once[2] + tilt * once[3]) * scale**2 / 2
+    bias = np.abs(level * once[2] + tilt * once[3]).sum(0) * scale**2 / 2
+    return np.dot([side.noise for side in sides], variance), bias
 
 
 def best_bandwidth(sides: list[Side], curvature: float) -> float:
     """The bandwidth with the least variance plus twice the worst squared bias."""
     least = max(side.least for side in sides)
-    bandwidths = np.geomspace(least, max(least, *(side.distances[-1] for side in sides)), 200)
-    variance, bias = np.sum([_prices(side, bandwidths) for side in sides], axis=0)
+    widest = max(least, *(side.distances[-1] for side in sides))
+    bandwidths = least * (widest / least) ** _STEPS
+    bandwidths[-1] = widest
+    variance, bias = _prices(sides, bandwidths)
     return float(bandwidths[np.argmin(variance + 2 * (curvature * bias) ** 2)])
 
 # %% ../../nbs/foundations/local_lines.ipynb #4bed42ab
@@ -115,7 +130,7 @@ def jumps(gap: Array, series: Array, bandwidth: float, clusters: Array | None = 
         leverage = shares * np.bincount(parts)[parts]
     leverage = np.minimum(leverage, 0.9)
     scores = cluster_sums(weights * residuals / np.sqrt(1 - leverage), clusters)
-    sizes, absorbed = cluster_sums(np.stack([squares, leverage * squares]), clusters)
+    sizes, absorbed = cluster_sums(np.array([squares, leverage * squares]), clusters)
     freedom = degrees_of_freedom(sizes, absorbed / np.maximum(sizes, 1e-300))
     return Jumps(
         series @ weights, scores @ scores.T, freedom, bias, np.array(lines), residuals, weights

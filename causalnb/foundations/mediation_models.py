@@ -91,24 +91,28 @@ class _Fit:
                 f"A model with {design.shape[1]} terms cannot be fitted to {len(self.rows)} rows. Use "
                 "fewer confounders or mediators, group rare labels, or pass interaction=False."
             )
-        self.design = np.column_stack([np.ones(len(self.rows)), design[self.rows]])
+        self.centred = np.column_stack([np.ones(len(self.rows)), design[self.rows]])
         # Uncentred, a term that is constant in these rows would take a share of the intercept.
-        centre = np.append(0, self.design[:, 1:].mean(0))
-        centred = self.design - centre
-        # Each row's share in each coefficient. The pseudo-inverse settles collinear terms.
-        self.solver = centred @ np.linalg.pinv(centred.T @ centred, 1e-11, hermitian=True)
-        self.solver[:, 0] -= self.solver @ centre
+        centre = np.append(0, self.centred[:, 1:].mean(0))
+        self.centred -= centre
+        # The pseudo-inverse settles collinear terms.
+        self.inverse = np.linalg.pinv(self.centred.T @ self.centred, 1e-11, hermitian=True)
+        self.solver = self.inverse.copy()  # from the centred terms' totals to the coefficients
+        self.solver[:, 0] -= self.inverse @ centre
         # A fit is drawn towards its own rows, which would make their errors look too small.
-        self.slack = np.sqrt(np.maximum(1 - np.vecdot(self.solver, self.design), 0.1))
+        blocks = np.array_split(self.centred, len(self.rows) // 4096 + 1)
+        leverage = np.concatenate([np.vecdot(block @ self.inverse, block) for block in blocks])
+        self.slack = np.sqrt(np.maximum(1 - leverage, 0.1))
 
     def coefficients(self, values: Array) -> Array:
-        return np.asarray(values[self.rows] @ self.solver)
+        return np.asarray(values[self.rows] @ self.centred @ self.solver)
 
     def sway(self, values: Array, direction: Array) -> tuple[Array, Array]:
         """For `direction @ coefficients`: the weight of each row's value, and of its error."""
         weights, influence = np.zeros((2, len(values)))
-        errors = values[self.rows] - self.design @ self.coefficients(values)
-        weights[self.rows] = self.solver @ direction
+        own = values[self.rows]
+        errors = own - self.centred @ (own @ self.centred @ self.inverse)
+        weights[self.rows] = self.centred @ (self.solver @ direction)
         influence[self.rows] = weights[self.rows] * errors / self.slack
         return weights, influence
 

@@ -212,7 +212,9 @@ class DiscontinuityEstimate(RatioEstimate):
 
 # %% ../../nbs/foundations/regression_discontinuity.ipynb #88878cee
 def _rounded(gap: Array, cutoff: float) -> Array:
-    size = abs(cutoff) + np.median(np.abs(gap[gap != 0]))
+    distances = np.abs(gap[gap != 0])
+    distances.partition(middle := len(distances) // 2)
+    size = abs(cutoff) + distances[middle]
     return np.asarray(gap.round(12 - int(np.ceil(np.log10(size)))))
 
 

@@ -137,10 +137,8 @@ def _plot(report: Sensitivity, axes: Any) -> "Figure":
 def _scale_and_baseline(rows: Adjusted) -> tuple[float, float]:
     """The scale of the bias bound, and the target rows' mean outcome without treatment."""
     model, everyone = flexible_model(rows.confounders), np.ones(len(rows.outcome), bool)
-    outcome, dose = (
-        values - model.mean(values, everyone)
-        for values in (rows.outcome, rows.treatment.astype(float))
-    )
+    both = np.array([rows.outcome, rows.treatment], float)
+    outcome, dose = both - model.mean(both, everyone)
     freedom = max(len(outcome) - model.design.shape[1] - 1, 1)
     slope = dose @ outcome / (dose @ dose)
     spread = np.sqrt(np.sum((outcome - slope * dose) ** 2) / freedom)

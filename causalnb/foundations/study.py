@@ -102,12 +102,18 @@ def column_names(columns: Iterable[Hashable] | None) -> list[Hashable] | None:
 
 def used_columns(data: pd.DataFrame, *names: Hashable | None) -> pd.DataFrame:
     """A copy of the named columns, for an `Estimate` to keep. None names nothing."""
-    return data[[name for name in dict.fromkeys(names) if name is not None]].copy()
+    columns = data.columns.tolist()
+    places = []
+    for name in dict.fromkeys(name for name in names if name is not None):
+        require_known("column", name, columns)
+        places += [at for at, column in enumerate(columns) if column is name or column == name]
+    # By position, since pandas takes longer to look up labels than a small analysis takes.
+    return data.take(places, axis=1).copy()
 
 
 def complete(data: pd.DataFrame, name: Hashable) -> pd.Series:
     """The one column of that name, which must have a finite value in every row."""
-    require_known("column", name, data.columns)
+    require_known("column", name, data.columns.tolist())
     column = data[name]
     if column.ndim > 1:
         raise InputError(f"There are {column.shape[1]} columns named {name!r}. Rename all but one.")

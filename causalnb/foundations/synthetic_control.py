@@ -19,16 +19,9 @@ from ..core.errors import InputError, listing, require_known
 from ..core.estimate import Estimate
 from ..core.progress import progress
 from ..core.trials import SUBSET_SHARE, Finding, Trial, Trials, kept_rows
-from causalnb.foundations.design_inputs import (
-    adoption_periods,
-    analysed,
-    numbers,
-    numeric_design,
-    period_codes,
-    switch,
-)
+from .design_inputs import adoption, analysed, numbers, numeric_design
 from .natural_experiments import donor_weights
-from .study import Array, column_names, complete
+from .study import Array, column_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -246,10 +239,8 @@ def synthetic_control(
     require_known("shift", shift, ["auto", True, False])
     adjusted = column_names(covariates) or []
     table = analysed(data, treatment, outcome, unit, time, *adjusted)
-    treated, values = switch(table, treatment), numbers(table, outcome)
-    units, names = pd.factorize(complete(table, unit))
-    codes, periods = period_codes(complete(table, time))
-    starts = adoption_periods(treated, units, codes, names, treatment)
+    _, units, codes, starts, names, periods = adoption(table, treatment, unit, time)
+    values = numbers(table, outcome)
     cells = units * len(periods) + codes
     _require_design(cells, starts, names, periods)
 

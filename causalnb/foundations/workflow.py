@@ -23,9 +23,13 @@ def centres_on(values: Array, expected: float, allowance: float) -> bool:
 # %% ../../nbs/foundations/workflow.ipynb #0ab33773
 def standardised_differences(columns: Array, treated: Array, weights: Array) -> Array:
     """Treated minus control weighted means of `[rows, columns]`, in standard deviations."""
-    means = [weights[arm] @ columns[arm] / weights[arm].sum() for arm in (treated, ~treated)]
-    spread = np.sqrt((columns[treated].var(0) + columns[~treated].var(0)) / 2)
-    return np.asarray((means[0] - means[1]) / np.maximum(spread, 1e-12))
+    arms = np.array([treated, ~treated])
+    shares = arms * weights[..., None, :]  # `weights` may hold several weightings, one in each row
+    centred = columns - columns.mean(0)
+    means = shares @ centred / shares.sum(-1, keepdims=True)
+    evenly = arms / arms.sum(1, keepdims=True)
+    variances = np.maximum(evenly @ centred**2 - (evenly @ centred) ** 2, 0)
+    return np.asarray([1, -1] @ means / np.maximum(np.sqrt(variances.mean(0)), 1e-12))
 
 
 def effective_size(weights: Array) -> float:
