@@ -12,6 +12,7 @@ PEERS = [
     "doubleml==0.11.4",
     "econml==0.17.0",
     "pysensemakr==0.0.8",
+    "pandas<3",  # for PySensemakr
     f"scikit-learn=={sklearn.__version__}",
 ]
 

@@ -22,14 +22,12 @@ def centres_on(values: Array, expected: float, allowance: float) -> bool:
 
 # %% ../../nbs/foundations/workflow.ipynb #0ab33773
 def standardised_differences(columns: Array, treated: Array, weights: Array) -> Array:
-    """Treated minus control weighted means of `[rows, columns]`, in standard deviations."""
-    arms = np.array([treated, ~treated])
-    shares = arms * weights[..., None, :]  # `weights` may hold several weightings, one in each row
-    centred = columns - columns.mean(0)
-    means = shares @ centred / shares.sum(-1, keepdims=True)
-    evenly = arms / arms.sum(1, keepdims=True)
-    variances = np.maximum(evenly @ centred**2 - (evenly @ centred) ** 2, 0)
-    return np.asarray([1, -1] @ means / np.maximum(np.sqrt(variances.mean(0)), 1e-12))
+    """Treated minus control means of `[rows, columns]` under each row of `weights`, in deviations."""
+    arms = [np.flatnonzero(treated), np.flatnonzero(~treated)]
+    parts = [(weights.take(rows, -1), columns.T.take(rows, 1).T) for rows in arms]
+    means = [shares @ values / shares.sum(-1, keepdims=True) for shares, values in parts]
+    spread = np.sqrt(sum(values.var(0) for _, values in parts) / 2)
+    return np.asarray((means[0] - means[1]) / np.maximum(spread, 1e-12))
 
 
 def effective_size(weights: Array) -> float:
