@@ -22,7 +22,7 @@ from causalnb.generation.dialogue import (
     stepgan_loss,
 )
 from causalnb.generation.exchanges import exchanges, history_prompts
-from causalnb.generation.pair_tuning import with_weights
+from causalnb.generation.pair_tuning import blank_writer, with_weights
 from causalnb.generation.recurrent_speakers import blank_speaker
 from causalnb.generation.reply_search import drawn_replies, likeliest_replies
 from causalnb.generation.reply_tokens import reply_rows, sampled_replies, token_log_probs
@@ -272,6 +272,7 @@ def test_one_exchange_is_enough_and_no_histories_get_no_replies(tmp_path):
         ([["hello", "hi"]], {}, "not lists of turns"),
         ([[["hello", None]]], {}, "In dialogue 0"),
         ([[["hello", " "]]], {}, "blank"),
+        ([[["caf\udce9", "yes"]]], {}, "damaged"),
         ([[["hello"]], ["a", "b"]], {}, "1 histories and 2 replies"),
         ([[["hello"]], [np.nan]], {}, "missing"),
         ([[["hello", "word " * 600]]], {}, "limit is 512"),
@@ -298,6 +299,12 @@ def test_bad_requests_are_named(fitted):
         (lambda: fitted.predict([[]]), "not lists of turns"),
         (lambda: fitted.predict(CHATS, temperature=-1), "temperature"),
         (lambda: DialogueGenerator(stand_in(), max_tokens=10**6).fit(CHATS), "Prompt 0"),
+        (lambda: fitted.predict(CHATS, num_beams=10**7), "at most 200"),
+        (
+            lambda: DialogueGenerator(blank_writer(["ok"])).fit([["下雨了" * 3, "ok"]]),
+            "most letters",
+        ),
+        (lambda: reward_table(fitted.rewards_.assign(human=np.nan)), "finite"),
         (lambda: score_replies([]), "no replies"),
         (lambda: score_replies(["a"], ["a", "b"]), "2 references"),
         (lambda: plot_rewards(pd.DataFrame()), "steps above 0"),

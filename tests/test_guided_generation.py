@@ -244,6 +244,9 @@ def test_scores_against_cosines_worked_out_here():
     np.testing.assert_allclose(alone, [expected[:2]], atol=1e-2)
 
 
+BOOK = " ".join(map("".join, itertools.product("bcfhjkmnpqt", repeat=3)))
+
+
 @pytest.mark.parametrize(
     "call, message",
     [
@@ -265,6 +268,11 @@ def test_scores_against_cosines_worked_out_here():
         (lambda g: CauseEffectGenerator(g.model, layers=0).fit(PAIRS), "layers"),
         (lambda g: CauseEffectGenerator("stand-in").fit(PAIRS).causes("wet " * 3000), "Prompt 0"),
         (lambda g: score_answers(["a"], [[]]), "no answers"),
+        (lambda g: score_answers(["a"], None), "list of answers"),
+        (lambda g: score_answers(["下雨"], [["路湿"]], model=g.model), "most letters"),
+        (lambda g: g.causes("下雨了"), "most letters"),
+        (lambda g: mine_pairs({"report.txt": "Rain causes floods."}), "not a dict"),
+        (lambda g: build_word_graph([(BOOK, BOOK)]), "whole documents"),
         (lambda g: score_answers(["a"], [["b"]], ["c", "d"]), "2 references"),
     ],
 )

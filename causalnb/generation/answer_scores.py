@@ -6,7 +6,7 @@
 __all__ = ['score_answers']
 
 # %% ../../nbs/generation/answer_scores.ipynb #f1a19c37
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,8 @@ from sklearn.preprocessing import normalize
 from ..core.devices import Device
 from ..core.encoding import encode_texts
 from ..core.errors import InputError, listing
-from ..core.models import ModelSource
+from ..core.models import ModelSource, load_model
+from .token_batches import require_readable
 from ..language.spans import check_texts
 from ..language.stems import stems
 
@@ -39,6 +40,8 @@ def score_answers(
         `new words` is the share of the reference's content words, other than the text's, that
         some answer holds (missing if it has none).
     """
+    if isinstance(answers, Mapping | pd.DataFrame) or not isinstance(answers, Iterable):
+        raise InputError(f"Give a list of answers for each text, not a {type(answers).__name__}.")
     given, lists = check_texts(texts), [check_texts(each) for each in answers]
     wanted = given if references is None else check_texts(references)
     if not 0 < len(given) == len(lists) == len(wanted):
@@ -49,7 +52,8 @@ def score_answers(
     if empty := [row for row, each in enumerate(lists) if not each]:
         raise InputError(f"Rows {listing(empty)} have no answers to score.")
     everything = list(dict.fromkeys([*wanted, *(answer for each in lists for answer in each)]))
-    vectors = dict(zip(everything, normalize(encode_texts(everything, model, device)), strict=True))
+    require_readable(encoder := load_model(model, "text", device), everything)
+    vectors = dict(zip(everything, normalize(encode_texts(everything, encoder)), strict=True))
     rows = []
     for text, each, reference in zip(given, lists, wanted, strict=True):
         ours = np.array([vectors[answer] for answer in each], float)

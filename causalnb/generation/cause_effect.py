@@ -115,7 +115,7 @@ class CauseEffectGenerator(BaseEstimator):  # type: ignore[misc]
             yield pair
 
     def _assemble(self, base: Loaded, graph: WordGraph, weights: dict[str, dict[str, Any]]) -> Self:
-        self.graph_, self._weights = graph, weights
+        self.graph_, self._weights, self._source = graph, weights, self.model
         self.writers_ = {direction: with_weights(base, weights[direction]) for direction in weights}
         return self
 
@@ -179,7 +179,7 @@ class CauseEffectGenerator(BaseEstimator):  # type: ignore[misc]
         }
         tensors["edges"] = np.array([edges.data, edges.row, edges.col])
         about = {"parameters": settings, "spellings": self.graph_.spellings}
-        return save_model(folder, "CauseEffectGenerator", about, tensors, self.model)
+        return save_model(folder, "CauseEffectGenerator", about, tensors, self._source)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], device: Device = "auto") -> Self:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 
 from ..core.devices import Device
-from ..core.errors import InputError
+from ..core.errors import InputError, require_count
 from ..core.models import Loaded, ModelSource
 from ..core.saving import load_saved, save_model
 from causalnb.generation.joint_tuning import (
@@ -34,6 +34,7 @@ from .short_training import Recipe
 from .token_batches import require_readable
 from ..language.beams import generate_constrained
 from ..language.decoding import load_writer
+from ..language.greedy import write_greedily
 from ..language.word_graph import DIRECTIONS, Pairs, read_pairs
 
 # %% ../../nbs/generation/explainer.ipynb #a84f0c9e
@@ -126,6 +127,10 @@ class CausalExplainer(Choosing, BaseEstimator):  # type: ignore[misc]
         writer = self._trained_on("explanations")
         tidy = [(" ".join(c.split()), " ".join(e.split())) for c, e in read_pairs(pairs)]
         require_readable(writer, chain.from_iterable(tidy))
+        require_count("num_beams", num_beams)
+        if num_beams == 1:  # a text that has ended then leaves its batch
+            written = write_greedily(writer, ask_why(tidy), max_new_tokens)
+            return [each.text.rstrip("\ufffd").strip() for each in written]
         search: Any = {"num_beams": num_beams, "max_new_tokens": max_new_tokens}
         return [text.strip() for text in generate_constrained(writer, ask_why(tidy), [], **search)]
 

@@ -7,54 +7,48 @@ __all__ = ['ceq', 'score_explanations']
 
 # %% ../../nbs/generation/explanation_scores.ipynb #4df2046f
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import regex
 from numpy.typing import NDArray
-from sacrebleu.metrics.bleu import BLEU
+from rapidfuzz.distance import LCSseq
 from scipy import sparse
 
 from ..core.errors import InputError, listing
+from .bleu import bleu, bleu_counts
 from .causal_reasoning import quality_gain
+from ..language.ngrams import number_words
 from ..language.spans import check_texts
 from ..language.stems import lower_words, stem
-from ..language.word_graph import Pairs, WordGraph, read_pairs
+from ..language.word_graph import Pairs, WordGraph, read_pairs, require_few_meetings
 
 # %% ../../nbs/generation/explanation_scores.ipynb #01666682
-class _Strengths:
-    def __init__(self, graph: WordGraph, weight: float) -> None:
-        self.index = {stem(word): number for number, word in enumerate(graph.words)}
-        self.counts = graph.counts.copy()
-        self.counts.resize((len(self.index) + 1,) * 2)
-        self.counts.sort_indices()
-        self.total, self.floor = self.counts.sum(), 2 / len(self.index)
-        powers = weight * graph.alpha + 1 - weight, weight + (1 - weight) * graph.alpha
-        self.margins = [(self.counts.sum(1 - i) / self.total) ** powers[i] for i in (0, 1)]
+def _bags(graph: WordGraph, texts: Iterable[str]) -> tuple[Any, NDArray[Any]]:
+    """How often each text holds each of the graph's words, and how many words it has in all."""
+    read = number_words(map(str.lower, texts), lower_words)
+    numbers = [graph.index.get(stem(word.removesuffix("'s")), -1) for word in read.words]
+    places = np.array(numbers, np.intp)[read.numbers]
+    entries = np.ones((known := places >= 0).sum()), (read.owners[known], places[known])
+    return sparse.csr_array(entries, (len(read.lengths), len(graph.words))), read.lengths
 
-    def read(self, texts: Iterable[str]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The numbers of all the words, and how many each text has."""
-        words = [lower_words(text) for text in texts]
-        codes, distinct = pd.factorize(np.fromiter(chain.from_iterable(words), object))
-        keys = (stem(word.removesuffix("'s")) for word in distinct)
-        numbers = np.array([self.index.get(key, len(self.index)) for key in keys], np.intp)
-        return numbers[codes], np.array([len(each) for each in words])
 
-    def sums(self, causes: tuple[Any, Any], effects: tuple[Any, Any]) -> NDArray[Any]:
-        """For each row, the strengths of all its pairs of words, added up."""
-        texts, shape = np.arange(len(causes[1])), (len(causes[1]), len(self.index) + 1)
-        owner = np.repeat(texts, causes[1])
-        places = np.repeat(texts, effects[1]), effects[0]
-        met = sparse.csr_array((np.ones(len(effects[0])), places), shape)[owner].tocoo()
-        i, j = causes[0][met.row], met.col
-        joint = self.counts[i, j] / self.total if len(i) else np.zeros(0)
-        chance = self.margins[0][i] * self.margins[1][j]
-        each = np.divide(joint, chance, out=np.full(len(i), self.floor), where=joint > 0)
-        return np.bincount(owner[met.row], each * met.data, len(texts))
+def _sums(
+    graph: WordGraph, causes: Any, effects: Any, meetings: NDArray[Any], weight: float
+) -> NDArray[Any]:
+    """For each row of two bags, the strengths of all its meetings of words, added up."""
+    require_few_meetings(causes, effects)
+    floor, left = 2 / len(graph.words), causes.tocoo()
+    met = effects[left.row].tocoo()
+    i, j = left.col[met.row], met.col
+    counts = graph.counts[i, j] if len(i) else np.zeros(0)
+    entries = met.row[seen := counts > 0]
+    extra = graph.edge_strengths(i[seen], j[seen], counts[seen], weight) - floor
+    extra *= left.data[entries] * met.data[seen]
+    return np.asarray(floor * meetings + np.bincount(left.row[entries], extra, len(meetings)))
 
 # %% ../../nbs/generation/explanation_scores.ipynb #5b061622
 def ceq(
@@ -75,19 +69,19 @@ def ceq(
     """
     if not isinstance(graph, WordGraph):
         raise InputError(f"graph must come from build_word_graph, not be a {type(graph).__name__}.")
-    if not (isinstance(weight, Real) and 0 <= weight <= 1):
-        raise InputError(f"weight must lie between 0 and 1, not {weight!r}.")
     given, texts = list(read_pairs(pairs)), check_texts(explanations)
     if not 0 < len(given) == len(texts):
         raise InputError(f"There are {len(given)} pairs and {len(texts)} explanations.")
-    table = _Strengths(graph, weight)
-    cause, effect, fact = map(table.read, [*zip(*given, strict=True), texts])
-    if (wordless := np.flatnonzero(cause[1] * effect[1] == 0)).size:
+    bags, lengths = _bags(graph, chain(*zip(*given, strict=True), texts))
+    sizes = cause, effect, fact = lengths.reshape(3, -1)
+    if (wordless := np.flatnonzero(cause * effect == 0)).size:
         raise InputError(f"In rows {listing(wordless)} the cause or the effect has no words.")
-    if all((side[0] == len(table.index)).all() for side in (cause, effect)):
+    if not bags.indptr[2 * len(given)]:
         raise InputError("The graph knows no word of these pairs. Build it from texts like them.")
-    sums = table.sums(cause, effect), table.sums(fact, effect), table.sums(cause, fact)
-    return quality_gain(*sums, cause[1] + effect[1], fact[1])
+    rows, left, right = np.arange(len(lengths)).reshape(3, -1), [0, 2, 0], [1, 1, 2]
+    sides = bags[rows[left].ravel()], bags[rows[right].ravel()]
+    sums = _sums(graph, *sides, (sizes[left] * sizes[right]).ravel(), weight).reshape(3, -1)
+    return quality_gain(sums[0], sums[1], sums[2], cause + effect, fact)
 
 # %% ../../nbs/generation/explanation_scores.ipynb #6b7efcd0
 _UNSPACED = r"\u3400-\u9fff\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -97,15 +91,6 @@ _WORD = regex.compile(
 )
 
 
-def _rouge_l(found: Sequence[str], wanted: Sequence[str]) -> float:
-    longest = [0] * (len(wanted) + 1)
-    for word in found:
-        above = longest.copy()
-        for i, other in enumerate(wanted):
-            longest[i + 1] = above[i] + 1 if word == other else max(above[i + 1], longest[i])
-    return 200 * longest[-1] / (len(found) + len(wanted))
-
-
 def score_explanations(explanations: Iterable[str], references: Iterable[str]) -> pd.DataFrame:
     """A row for each explanation: its `BLEU`, `ROUGE-L` and `exact` match, each from 0 to 100.
 
@@ -113,18 +98,17 @@ def score_explanations(explanations: Iterable[str], references: Iterable[str]) -
     common subsequence. Each character of Chinese, Thai, Lao, Khmer or Burmese counts as a word.
     The two are matched by position, and the result keeps the index of the first that has one.
     """
-    metric = BLEU(tokenize="none", effective_order=True)
-    ours, theirs = (
-        [_WORD.findall(unicodedata.normalize("NFC", text.lower())) for text in check_texts(texts)]
-        for texts in (explanations, references)
-    )
-    if not 0 < len(ours) == len(theirs):
-        raise InputError(f"There are {len(ours)} explanations and {len(theirs)} references.")
-    if blank := [row for row, words in enumerate(theirs) if not words]:
+    ours, theirs = check_texts(explanations), check_texts(references)
+    if not 0 < (size := len(ours)) == len(theirs):
+        raise InputError(f"There are {size} explanations and {len(theirs)} references.")
+    lower = (unicodedata.normalize("NFC", text.lower()) for text in ours + theirs)
+    texts = number_words(lower, _WORD.findall)
+    if (blank := np.flatnonzero(texts.lengths[size:] == 0)).size:
         raise InputError(f"The references in rows {listing(blank)} have no words.")
+    words, counts = texts.rows(), bleu_counts(texts, [1] * size).tolist()
     rows = [
-        (metric.sentence_score(" ".join(a), [" ".join(b)]).score, _rouge_l(a, b), 100.0 * (a == b))
-        for a, b in zip(ours, theirs, strict=True)
+        (bleu(each), 200 * LCSseq.similarity(a, b) / (len(a) + len(b)), 100.0 * (a == b))
+        for each, a, b in zip(counts, words[:size], words[size:], strict=True)
     ]
-    indexes = (texts.index for texts in (explanations, references) if isinstance(texts, pd.Series))
-    return pd.DataFrame(rows, next(indexes, None), ["BLEU", "ROUGE-L", "exact"])
+    indexes = (given.index for given in (explanations, references) if isinstance(given, pd.Series))
+    return pd.DataFrame(np.array(rows), next(indexes, None), ["BLEU", "ROUGE-L", "exact"])

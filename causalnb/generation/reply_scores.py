@@ -6,19 +6,20 @@
 __all__ = ['score_replies']
 
 # %% ../../nbs/generation/reply_scores.ipynb #01bb3ca3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
+import numpy as np
 import pandas as pd
-from sacrebleu.metrics.bleu import BLEU
+import regex
 
 from ..core.errors import InputError
-from .exchanges import plain_words
+from .bleu import bleu, bleu_counts
+from .exchanges import WORD
+from ..language.ngrams import number_words
 from ..language.spans import check_texts
 
 # %% ../../nbs/generation/reply_scores.ipynb #dad6c4fe
-def _distinct(replies: Sequence[Sequence[str]], k: int) -> float:
-    grams = [tuple(words[at : at + k]) for words in replies for at in range(len(words) - k + 1)]
-    return 100 * len(set(grams)) / max(len(grams), 1)
+_WORD_OR_MARK = regex.compile(rf"{WORD.pattern}|[^\w\s]")
 
 
 def score_replies(replies: Iterable[str], references: Iterable[str] | None = None) -> pd.Series:
@@ -30,15 +31,17 @@ def score_replies(replies: Iterable[str], references: Iterable[str] | None = Non
         `Distinct-1` and `Distinct-2`: different k-grams, as a share of all k-grams. With one
         reference for each reply, also corpus `BLEU-2` and `BLEU-4`. `words` is the mean length.
     """
-    said = [plain_words(reply) for reply in check_texts(replies)]
+    said, wanted = check_texts(replies), [] if references is None else check_texts(references)
     if not said:
         raise InputError("There are no replies to score.")
-    scores = {f"Distinct-{k}": _distinct(said, k) for k in (1, 2)}
-    if references is not None:
-        wanted = [" ".join(plain_words(text)) for text in check_texts(references)]
-        if len(wanted) != len(said):
-            raise InputError(f"There are {len(said)} replies and {len(wanted)} references.")
-        for k in (2, 4):
-            bleu = BLEU(max_ngram_order=k, tokenize="none", force=True, effective_order=True)
-            scores[f"BLEU-{k}"] = bleu.corpus_score([*map(" ".join, said)], [wanted]).score
-    return pd.Series(scores | {"words": sum(map(len, said)) / len(said)})
+    if references is not None and len(wanted) != len(said):
+        raise InputError(f"There are {len(said)} replies and {len(wanted)} references.")
+    texts, scores = number_words(map(str.casefold, said + wanted), _WORD_OR_MARK.findall), {}
+    for k in (1, 2):
+        owners, runs = texts.runs(k)
+        uses = np.bincount(runs[owners < len(said)])
+        scores[f"Distinct-{k}"] = 100 * np.count_nonzero(uses) / max(uses.sum(), 1)
+    if wanted:
+        counts = bleu_counts(texts, [1] * len(said)).sum(0).tolist()
+        scores |= {f"BLEU-{k}": bleu(counts, k) for k in (2, 4)}
+    return pd.Series(scores | {"words": texts.lengths[: len(said)].mean()})

@@ -6,16 +6,27 @@
 __all__ = ['reward_table', 'plot_rewards']
 
 # %% ../../nbs/generation/reward_analysis.ipynb #f7741c86
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from ..core.errors import InputError, require_count
 from ..core.style import COLOURS
 
 # %% ../../nbs/generation/reward_analysis.ipynb #0e5da666
 _ROLES = {"human": "truth", "counterfactual": "causal", "sampled": "naive"}
+
+
+def _numbers(rewards: pd.DataFrame, name: str) -> NDArray[np.float64]:
+    with suppress(TypeError, ValueError):
+        values = rewards[name].to_numpy(float)
+        if values.ndim == 1 and np.isfinite(values).all():
+            return values
+    raise InputError(f"There must be one column {name!r}, with a finite number in every row.")
 
 
 def reward_table(rewards: pd.DataFrame, stages: int = 5) -> pd.DataFrame:
@@ -25,16 +36,21 @@ def reward_table(rewards: pd.DataFrame, stages: int = 5) -> pd.DataFrame:
     the shares of replies whose reward is `low`, `middle` and `high`.
     """
     require_count("stages", stages)
-    if not isinstance(rewards, pd.DataFrame) or rewards.empty or "sampled" not in rewards:
+    if not isinstance(rewards, pd.DataFrame) or rewards.empty or {"step", "sampled"} - {*rewards}:
         raise InputError("Give the rewards_ of a generator that was fitted with steps above 0.")
-    rows = {}
-    for _, stage in rewards.groupby(rewards["step"] * stages // (rewards["step"].max() + 1)):
-        edges = stage["sampled"].quantile([1 / 3, 2 / 3])
-        for kind in filter(stage.__contains__, _ROLES):
-            shares = np.bincount(np.digitize(stage[kind], edges), minlength=3) / len(stage)
-            rows[stage["step"].max() + 1, kind] = [stage[kind].mean(), *shares]
-    index = pd.MultiIndex.from_tuples(rows, names=["step", "kind"])
-    return pd.DataFrame(rows.values(), index, ["mean", "low", "middle", "high"])
+    kinds, rows, lasts = [kind for kind in _ROLES if kind in rewards], [], []
+    steps, *columns = (_numbers(rewards, name) for name in ["step", *kinds])
+    stage = np.floor(steps * stages / (steps.max() + 1))
+    for number in np.unique(stage):
+        inside = stage == number
+        parts = [column[inside] for column in columns]
+        low, high = np.quantile(parts[-1], [1 / 3, 2 / 3])
+        lasts.append(int(steps[inside].max()) + 1)
+        for part in parts:
+            below, above = np.count_nonzero(part < low), np.count_nonzero(part >= high)
+            rows.append(np.array([part.sum(), below, len(part) - below - above, above]) / len(part))
+    index = pd.MultiIndex.from_product([lasts, kinds], names=["step", "kind"])
+    return pd.DataFrame(np.array(rows), index, ["mean", "low", "middle", "high"])
 
 
 def plot_rewards(rewards: pd.DataFrame, stages: int = 5) -> Figure:

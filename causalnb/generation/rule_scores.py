@@ -9,7 +9,8 @@ __all__ = ['RuleScores', 'selected_sentences', 'score_rules']
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from ..core.devices import Device
 from ..core.errors import InputError
 from ..core.metrics import Interval, bootstrap_interval
 from ..core.models import Loaded, ModelSource, load_model
+from .bleu import bleu, bleu_counts
 from causalnb.generation.rule_tables import (
     Question,
     read_questions,
@@ -31,13 +33,14 @@ from causalnb.generation.rule_tables import (
 from .rules import parse_rule
 from .story_explanations import select_sentence, sentence_similarities
 from .story_graphs import SIMILARITY_MODEL
+from .token_batches import require_intact, require_readable
+from ..language.ngrams import number_words
 
 # %% ../../nbs/generation/rule_scores.ipynb #142d2a74
 def _value(totals: NDArray[Any]) -> float:
     if len(totals) == 2:
         return float(totals[0] / max(totals[1], 1))
-    counts = totals.tolist()
-    return BLEU.compute_bleu(counts[:4], counts[4:8], counts[8], counts[9], "exp").score
+    return bleu(totals.tolist(), effective_order=False)
 
 
 def _difference(tables: Sequence[NDArray[Any]], rows: NDArray[Any]) -> float:
@@ -70,6 +73,8 @@ class RuleScores:
 
     def minus(self, other: "RuleScores") -> dict[str, Interval]:
         """Each score's paired difference from another system's, on the same questions."""
+        if not isinstance(other, RuleScores):
+            raise InputError(f"Give what score_rules returned, not a {type(other).__name__}.")
         if self.questions != other.questions:
             raise InputError("These two were scored on different questions, or in another order.")
         return self._intervals(other)
@@ -95,16 +100,10 @@ class RuleScores:
 
 # %% ../../nbs/generation/rule_scores.ipynb #54ceca90
 def _bleu_counts(texts: Sequence[str], references: Sequence[Sequence[object]]) -> NDArray[Any]:
-    metric = BLEU(effective_order=True)
-
-    @cache
-    def count(text: str, *wanted: str) -> list[int]:
-        found = metric.sentence_score(text, wanted)
-        return [*found.counts, *found.totals, found.sys_len, found.ref_len]
-
-    return np.array(
-        [count(text, *map(str, each)) for text, each in zip(texts, references, strict=True)]
-    )
+    tokenise = BLEU().tokenizer
+    every = [*texts, *(str(rule) for each in references for rule in each)]
+    numbered = number_words(every, lambda piece: tokenise(piece).split())
+    return bleu_counts(numbered, [len(each) for each in references])
 
 
 def _other_side(text: str, dimension: int) -> str:
@@ -185,6 +184,8 @@ def score_rules(
     theirs = [[rule.other_side(questions[row].dimension) for rule in specific[row]] for row in kept]
     counts["other-side BLEU"] = _bleu_counts(ours, theirs)
     encoder = load_model(model, "text", device)
+    require_readable(encoder, (sentence for each in asked for sentence in each.story))
+    require_intact(chain(ours, *theirs))
     picks = (
         selected_sentences(asked, sides, encoder) for sides in ([[side] for side in ours], theirs)
     )

@@ -90,14 +90,16 @@ def parse_rule(text: str, dimension: int | None = None) -> Rule:
     """Read `antecedent >Connective> consequent`. With a `dimension`, it must have that connective."""
     if not isinstance(text, str):
         raise InputError(f"A rule must be a string, not {text!r}.")
-    parts = [" ".join(part.split()) for part in text.split(">")]
+    tidy = text if text.isprintable() and "  " not in text else " ".join(text.split())
+    parts = [*map(str.strip, tidy.split(">"))]
     if len(parts) != 3 or not all(parts) or "**" in text:
         raise InputError(
             f"Cannot read {text[:120]!r} as a rule. Write 'antecedent >Connective> consequent', "
             "with no other '>' and no '**'."
         )
-    connective = _SPELLINGS.get(parts[1].lower().replace(" ", ""), parts[1])
-    require_known("connective", connective, CONNECTIVES)
+    if (connective := parts[1]) not in CONNECTIVES:
+        connective = _SPELLINGS.get(connective.lower().replace(" ", ""), connective)
+        require_known("connective", connective, CONNECTIVES)
     if dimension is not None:
         require_known("dimension", dimension, DIMENSIONS)
         if connective != (wanted := DIMENSIONS[dimension].connective):

@@ -33,6 +33,7 @@ from .rules import DIMENSIONS, ESCAPED, parse_rule
 from .short_training import Recipe
 from .story_explanations import rule_prompt, rule_target
 from .story_graphs import SIMILARITY_MODEL, THRESHOLD, StoryGraph, story_graph
+from .token_batches import require_intact, require_readable
 from ..language.constraints import spell
 from ..language.decoding import load_writer
 from ..language.greedy import Written, write_greedily
@@ -78,6 +79,7 @@ def _both_forms(written: Written, dimension: int) -> list[str]:
 
 
 def _require_legible(model: Loaded, questions: Sequence[Question]) -> None:
+    require_intact(sentence for each in questions for sentence in each.story)
     for sentence in dict.fromkeys(story[selected] for story, selected, _ in questions):
         tokens = model.tokenizer(sentence, add_special_tokens=False, verbose=False)["input_ids"]
         if len(read := spell(model.tokenizer, tokens)) < len(sentence) / 3:
@@ -130,6 +132,7 @@ class StoryExplainer(BaseEstimator):  # type: ignore[misc]
         prompts, targets = training_pairs(table)
         base, questions = load_writer(self.model, self.device), read_questions(table)
         _require_legible(base, questions)
+        require_readable(base, targets)
         batching = mixed_batches if ESCAPED in targets else pair_batches
         options: Any = {"encoder": True, "dropout": self.dropout, "batching": batching}
         weights = tune_weights(base, prompts, targets, Recipe.of(self), **options)

@@ -8,6 +8,7 @@ __all__ = ['SIMILARITY_MODEL', 'THRESHOLD', 'stated_at', 'StoryGraph', 'story_gr
 # %% ../../nbs/generation/story_graphs.ipynb #bf8b0477
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 
 import networkx as nx
 import numpy as np
@@ -28,6 +29,7 @@ from causalnb.generation.rule_tables import (
 from .rules import DIMENSIONS
 from .story_drawing import draw_story
 from .story_explanations import select_sentence, sentence_similarities
+from .token_batches import require_readable
 from ..language.edits import words
 
 # %% ../../nbs/generation/story_graphs.ipynb #c552d546
@@ -93,8 +95,8 @@ def story_graph(
     threshold, model
         The least cosine, under this sentence encoder, at which a sentence states a rule's side.
     """
-    if not -1 <= threshold <= 1:
-        raise InputError(f"threshold is a cosine, from -1 to 1, not {threshold}.")
+    if not (isinstance(threshold, Real) and -1 <= threshold <= 1):
+        raise InputError(f"threshold is a cosine, from -1 to 1, not {threshold!r}.")
     parts = read_story(story)
     asked = read_rows(rules, ["selected", "dimension"], lambda *cells: as_question(parts, *cells))
     if "story" in rules and read_questions(rules) != asked:
@@ -109,6 +111,7 @@ def story_graph(
         if words(rule.antecedent) != words(rule.consequent)
     ]
     sides, encoder = [side for *_, side in claims], load_model(model, "text", device)
+    require_readable(encoder, [*parts, *sides])
     near = sentence_similarities([parts] * len(sides), sides, encoder)
     graph, spellings = nx.DiGraph(), dict[tuple[str, ...], str]()
     graph.add_nodes_from((i, {"text": text, "hidden": False}) for i, text in enumerate(parts))

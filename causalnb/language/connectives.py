@@ -7,7 +7,7 @@ __all__ = ['EFFECT_FIRST', 'CAUSE_FIRST', 'MAX_SENTENCE', 'Pair', 'split_claim',
 
 # %% ../../nbs/language/connectives.ipynb #58ee8060
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -162,7 +162,7 @@ def mine_pairs(texts: Iterable[str], *, unique: bool = True) -> Iterator[Pair]:
     unique
         Whether to drop a pair that has been seen before, whatever its case or connective.
     """
-    if isinstance(texts, str | bytes | pd.DataFrame) or not isinstance(texts, Iterable):
+    if isinstance(texts, str | bytes | Mapping | pd.DataFrame) or not isinstance(texts, Iterable):
         raise InputError(
             f"Give a list or column of texts, or an open file, not a {type(texts).__name__}."
         )
