@@ -1,128 +1,165 @@
-"""Choosing, explaining and CEQ, each beside a plain version.
+"""Choosing and explaining causes
 
-e-CARE's own scripts do not run on its published files, and their CEQ needs tables from elsewhere.
-So the plain versions use transformers as its tutorials do, in float32, with the same model,
-questions and trained layers as ours.
+e-CARE's own scripts do not run on its published files, so these are plain versions, on its questions. They use transformers in float32, with our models and trained layers, and like ours train without dropout. We train and choose in bfloat16 where the processor has it, with an empty cache. The explainer answers after the larger of its two short fits.
+
+WHY
 """
 
-import os
-import time
-from collections.abc import Callable
+import re
+from copy import deepcopy
 from functools import partial
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from plain_networks import compare_fits, descend, generate, train_writer
+from rapidfuzz.distance import LCSseq
+from sacrebleu.metrics import BLEU
+from timing import cold, compare, measure, row, same, section
 
-from causalnb import CausalChooser, CausalExplainer, WordGraph, build_word_graph, ceq, datasets
+from causalnb import (
+    CausalChooser,
+    CausalExplainer,
+    build_word_graph,
+    ceq,
+    datasets,
+    score_explanations,
+)
 from causalnb.generation.joint_tuning import ask_why
+from causalnb.generation.link_network import load_reader
 from causalnb.generation.questions import read_questions
+from causalnb.language.decoding import load_writer
 from causalnb.language.stems import lower_words, stem
 
-MODEL = CausalChooser().model
 
-
-def report(task: str, plain: str, ours: Any, theirs: Any, agreement: Any) -> None:
-    (found, fast), (expected, slow) = timed(ours), timed(theirs)
-    cells = task, plain, f"{fast:.3f}", f"{slow:.3f}", f"{slow / fast:.1f}x"
-    print("|", " | ".join([*cells, agreement(found, expected)]), "|", flush=True)
-
-
-def timed(call: Callable[[], Any]) -> tuple[Any, float]:
-    stem.cache_clear()
-    started = time.process_time()
-    return call(), time.process_time() - started
-
-
-def plain_scores(network: Any, tokenizer: Any, questions: pd.DataFrame) -> torch.Tensor:
+def plain_scores(network, tokenizer, questions):
     tokens = tokenizer(read_questions(questions).pairs(), padding=True, return_tensors="pt")
-    logits: torch.Tensor = network(**tokens).logits
+    logits = network(**tokens).logits
     return (logits[:, 1] - logits[:, 0]).view(-1, 2) / 4
 
 
-def choose_plainly(network: Any, tokenizer: Any, questions: pd.DataFrame) -> Any:
+def choose_plainly(model, questions):
     with torch.no_grad():
         parts = (questions[start : start + 16] for start in range(0, len(questions), 16))
-        return torch.cat([plain_scores(network, tokenizer, p) for p in parts]).argmax(1).numpy()
+        return torch.cat([plain_scores(*model, part) for part in parts])
 
 
-def train_plainly(network: Any, tokenizer: Any, questions: pd.DataFrame) -> None:
-    network.train().deberta.requires_grad_(False).encoder.layer[-6:].requires_grad_(True)
-    optimizer = torch.optim.AdamW([w for w in network.parameters() if w.requires_grad], 1e-4)
-    for start in range(0, len(questions), 16):
-        part = questions[start : start + 16]
-        scores = plain_scores(network, tokenizer, part)
-        torch.nn.functional.cross_entropy(scores, torch.tensor(part["label"].to_numpy())).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+def train_plainly(model, questions):
+    network = deepcopy(model.network).requires_grad_(True)
+    network.deberta.requires_grad_(False).encoder.layer[-6:].requires_grad_(True)
+
+    def loss(rows):
+        part = questions.iloc[rows]
+        scores = plain_scores(network, model.tokenizer, part)
+        return torch.nn.functional.cross_entropy(scores, torch.tensor(part["label"].to_numpy()))
+
+    descend(network, loss, len(questions), 16, 1e-4)
+    return network, model.tokenizer
 
 
-def explain_plainly(explainer: CausalExplainer, pairs: list[tuple[str, str]]) -> list[str]:
-    network, tokenizer = explainer.writer_
-    tokens = tokenizer(ask_why(pairs), padding=True, return_tensors="pt")
-    written = network.generate(**tokens, max_new_tokens=22)
-    return list(tokenizer.batch_decode(written, skip_special_tokens=True))
+def choosing(questions):
+    model, unseen = load_reader(CausalChooser().model, "cpu"), questions[-16:]
+    chooser = CausalChooser(model, epochs=0).fit(questions[:1])
+    chooser.predict(questions[:2]), choose_plainly(model, questions[:2])  # sets up the kernels
+    for size, timed in [(8, 8), (320, 48)]:
+        ours = measure(partial(chooser.predict, questions[:size]), warm_up=False)
+        plain = measure(partial(choose_plainly, model, questions[:timed]), warm_up=False)
+        beside = "batches of 16" + f", scaled from {timed}" * (timed < size)
+        accuracy = same(ours.result[:timed], plain.result.argmax(1).numpy())
+        row(
+            "`CausalChooser` predict",
+            f"{size} questions",
+            ours,
+            beside,
+            plain.scaled(size / timed),
+            accuracy,
+        )
+
+    def losses(ours, theirs):
+        chances = ours.predict_proba(unseen), choose_plainly(theirs, unseen).softmax(1).numpy()
+        found = [-np.log(each[range(len(unseen)), unseen["label"]]).mean() for each in chances]
+        return "held-out loss {:.2f} and {:.2f}".format(*found)
+
+    for size in (16, 96):
+        ours = cold(partial(CausalChooser(model, epochs=1).fit, questions[:size]))
+        peers = {"AdamW on shuffled batches": partial(train_plainly, model, questions[:size])}
+        compare("`CausalChooser` fit", f"{size} questions", ours, peers, losses, warm_up=False)
 
 
-def ceq_plainly(graph: WordGraph, table: pd.DataFrame) -> list[float]:
-    edges = graph.edges()[["cause", "effect", "necessity"]].to_numpy()
-    known, floor = {(stem(i), stem(j)): value for i, j, value in edges}, 2 / len(graph.words)
+def prompts_and_targets(facts):
+    return ask_why(facts[["cause", "effect"]].to_numpy()), list(facts["explanation"])
 
-    def strength(a: list[str], b: list[str]) -> float:
-        return float(sum(known.get((i, j), floor) for i in a for j in b) / (len(a) + len(b)))
+
+def explaining(facts):
+    explainer = CausalExplainer(load_writer(CausalExplainer().model, "cpu"), epochs=1)
+    generate(explainer.model, ["Hello."], 2)  # sets up the kernels
+    for size in (16, 128):
+        compare_fits(
+            "`CausalExplainer` fit",
+            f"{size} explanations",
+            lambda size=size: explainer.fit(facts[:size]).writer_,
+            partial(train_writer, explainer.model, *prompts_and_targets(facts[:size]), explainer),
+            *prompts_and_targets(facts[-16:]),
+        )
+    for part in (facts[-2:], facts[-64:]):
+        plain = partial(generate, explainer.writer_, prompts_and_targets(part)[0], 32)
+        ours, given = partial(explainer.explain, part), f"{len(part)} pairs"
+        compare(
+            "`CausalExplainer` explain",
+            given,
+            ours,
+            {"`generate`": plain},
+            same,
+            warm_up=len(part) < 9,
+        )
+
+
+def ceq_plainly(known, floor, table):
+    def strength(a, b):
+        return sum(known.get((i, j), floor) for i in a for j in b) / (len(a) + len(b))
 
     rows = table[["cause", "effect", "explanation"]].to_numpy()
     words = ([[stem(w.removesuffix("'s")) for w in lower_words(t)] for t in row] for row in rows)
     return [max(strength(c + x, e), strength(c, x + e)) - strength(c, e) for c, e, x in words]
 
 
-def same_share(ours: Any, theirs: Any) -> str:
-    return f"{np.mean(np.asarray(ours) == np.asarray(theirs)):.0%} the same"
+def score_plainly(explanations, references):
+    metric, rows = BLEU(tokenize="none", effective_order=True), []
+    for pair in zip(explanations, references, strict=True):
+        a, b = (re.findall(r"\w+", text.lower()) for text in pair)
+        bleu = metric.sentence_score(" ".join(a), [" ".join(b)]).score
+        rows.append((bleu, 200 * LCSseq.similarity(a, b) / (len(a) + len(b)), 100 * (a == b)))
+    return rows
 
 
-def main(ecare: dict[str, pd.DataFrame]) -> None:
-    questions, facts = ecare["reasoning_train"], ecare["explanation_train"]
-    print("| Task | Plain version | Ours, CPU s | Plain, CPU s | Speed-up | Agreement |")
-    print("|---|---|---|---|---|---|")
-    model = (
-        AutoModelForSequenceClassification.from_pretrained(MODEL),
-        AutoTokenizer.from_pretrained(MODEL),
-    )
-    chooser = CausalChooser(model, epochs=0).fit(questions[:1])
-    chooser.predict(questions[:2]), choose_plainly(*model, questions[:2])  # sets up the kernels
-    for part in (questions[-8:], questions[-160:]):
-        ours, theirs = partial(chooser.predict, part), partial(choose_plainly, *model, part)
-        report(f"choose, {len(part)} questions", "batches of 16", ours, theirs, same_share)
-    part = questions[:128]
-    report(
-        f"fit, {len(part)} questions",
-        "AdamW on batches of 16",
-        partial(CausalChooser(model, epochs=1).fit, part),
-        partial(train_plainly, *model, part),
-        lambda *_: "not compared",
-    )
-    explainer = CausalExplainer(epochs=1, device="cpu").fit(facts[:32])
-    pairs = list(zip(facts["cause"], facts["effect"], strict=True))
-    for some in (pairs[-2:], pairs[-48:]):
-        ours = partial(explainer.explain, some, max_new_tokens=22)
-        theirs = partial(explain_plainly, explainer, some)
-        report(f"explain {len(some)} pairs", "generate", ours, theirs, same_share)
+def scoring(facts):
     graph = build_word_graph(facts)
-    for part in (ecare["explanation_dev"][:100], facts):
-        report(
-            f"CEQ of {len(part):,} explanations",
-            "a dictionary and loops",
+    edges = graph.edges()[["cause", "effect", "necessity"]].to_numpy()
+    known = {(stem(i), stem(j)): value for i, j, value in edges}
+    for part in (facts[:100], facts):
+        peers = {
+            "loops over a ready dictionary": partial(ceq_plainly, known, 2 / len(graph.words), part)
+        }
+        compare(
+            "`ceq`",
+            f"{len(part):,} explanations",
             partial(ceq, graph, part, part["explanation"]),
-            partial(ceq_plainly, graph, part),
-            lambda ours, theirs: "equal" if np.allclose(ours, theirs) else "DIFFERENT",
+            peers,
+        )
+    for part in (facts[:100], facts):
+        texts = list(part["effect"]), list(part["explanation"])
+        peers = {"sacreBLEU and RapidFuzz": partial(score_plainly, *texts)}
+        compare(
+            "`score_explanations`",
+            f"{len(part):,} explanations",
+            partial(score_explanations, *texts),
+            peers,
         )
 
 
 if __name__ == "__main__":
-    tables = datasets.load("e-care")
-    with TemporaryDirectory() as empty:
-        os.environ["CAUSALNB_CACHE"] = empty  # or a second run would not train at all
-        main(tables)
+    section(__doc__)
+    ecare = datasets.load("e-care")
+    explanations = ecare["explanation_train"].sample(frac=1, random_state=6)
+    choosing(ecare["reasoning_train"].sample(400, random_state=6))
+    explaining(explanations)
+    scoring(explanations)
