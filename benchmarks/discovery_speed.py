@@ -1,15 +1,14 @@
-"""discover beside causal-learn and pgmpy: CPU seconds and adjacency F1, with default settings.
+"""Discovery
 
-"GES then FCI" is causal-learn's nearest thing to GFCI: its FCI, confined to the edges of its GES.
+Random graphs, default settings, the time for one table, and the F1 of the adjacencies. "GES then FCI" is causal-learn's FCI confined to the edges of its GES, its nearest thing to GFCI. pgmpy's searches are slower than causal-learn's. causal-learn's ANM is given at most 500 rows, and its time is scaled in proportion, though it grows faster than that. For the oracle, causal-learn's PC asks networkx about separation.
 """
 
 import io
 import logging
-import time
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
-from functools import partial
 
+import networkx as nx
 import numpy as np
 from causallearn.graph.GraphNode import GraphNode
 from causallearn.search.ConstraintBased.FCI import fci
@@ -18,10 +17,10 @@ from causallearn.search.FCMBased.ANM.ANM import ANM
 from causallearn.search.FCMBased.lingam import DirectLiNGAM
 from causallearn.search.ScoreBased.GES import ges
 from causallearn.utils.PCUtils.BackgroundKnowledge import BackgroundKnowledge
-from pgmpy.causal_discovery import GES, PC
-from threadpoolctl import threadpool_limits
+from timing import measure, row, section
 
-from causalnb import discover
+from causalnb import SCM, causal_direction, discover, discover_with_oracle
+from causalnb.worlds.scm import Normal
 from causalnb.worlds.structures import f1_score, random_world, true_adjacencies
 
 ROWS = 5000
@@ -66,42 +65,61 @@ def peer_lingam(data):
     return pairs(data, DirectLiNGAM().fit(data).adjacency_matrix_)
 
 
-def peer_anm(data):
-    ANM().cause_or_effect(*data.to_numpy().T[:, :, None])
-    return {frozenset(data.columns)}
-
-
-def pgmpy(search, data):
-    return set(map(frozenset, search.fit(data).causal_graph_.edges()))
-
-
-def ours(method, data):
-    return discover(data, method=method).adjacencies
-
-
-def measure(search, tables, truths):
-    started = time.process_time()
+def quietly(search, tables):
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        found = [search(table) for table in tables]
-    seconds = (time.process_time() - started) / len(tables)
-    return seconds, np.mean(list(map(f1_score, found, truths)))
+        timing = measure(lambda: [search(table) for table in tables], warm_up=False)
+    return timing.scaled(1 / len(tables))
 
 
-def compare(peers, variables, *, graphs, rows=ROWS, **options):
+def searches(peers, variables, *, graphs, rows=ROWS, **options):
     worlds = [random_world(variables, seed=FIRST_SEED + i, **options) for i in range(graphs)]
     tables, truths = [world.sample(rows) for world in worlds], list(map(true_adjacencies, worlds))
-    setting = ", ".join(
-        [f"{variables} variables", f"{rows:,} rows", *(f"{k} {v}" for k, v in options.items())]
-    )
+    settings = "".join(f", {name} {value}" for name, value in options.items())
+    given = f"{graphs} of {variables} variables, {rows:,} rows{settings}"
     for method, name, peer in peers:
-        seconds, score = measure(partial(ours, method), tables, truths)
-        other = "| | | |"
-        if peer:
-            slow, their_score = measure(peer, tables, truths)
-            other = f"{name} | {slow:.2f} | {their_score:.3f} | {slow / seconds:.0f}x |"
-        print(
-            f"| {setting} | {graphs} | {method} | {seconds:.3f} | {score:.3f} | {other}", flush=True
+        ours = quietly(
+            lambda data, method=method: discover(data, method=method).adjacencies, tables
         )
+        theirs = peer and quietly(peer, tables)
+        scores = [np.mean(list(map(f1_score, t.result, truths))) for t in (ours, theirs) if t]
+        accuracy = "F1 " + " and ".join(f"{score:.3f}" for score in scores)
+        row(f"`discover`, {method}", given, ours, name, theirs, accuracy)
+
+
+def oracle(variables):
+    world = random_world(variables, degree=2.5, seed=FIRST_SEED + 100)
+    table = world.sample(50)  # causal-learn wants one, and does not read it
+    dag = nx.relabel_nodes(world.graph, {name: place for place, name in enumerate(table)})
+
+    def peer(data):
+        found = pc(data.to_numpy(), indep_test="d_separation", true_dag=dag, show_progress=False)
+        return pairs(data, found.G.graph)
+
+    ours = measure(lambda: discover_with_oracle(world.graph, method="pc").adjacencies)
+    theirs, truth = quietly(peer, [table]), true_adjacencies(world)
+    accuracy = f"F1 {f1_score(ours.result, truth):.3f} and {f1_score(theirs.result[0], truth):.3f}"
+    row(
+        "`discover_with_oracle`, pc",
+        f"{variables} variables",
+        ours,
+        "causal-learn PC",
+        theirs,
+        accuracy,
+    )
+
+
+def direction(rows):
+    world = SCM(x=Normal(), y=Normal(lambda x: x + 0.5 * x**3))
+    tables, part = [world.sample(rows, FIRST_SEED + i) for i in range(3)], min(rows, 500)
+
+    def peer(data):
+        forward, backward = ANM().cause_or_effect(*data[:part].to_numpy().T[:, :, None])
+        return forward > 0.01 >= backward
+
+    ours = quietly(lambda data: causal_direction(data, "x", "y").cause == "x", tables)
+    theirs = quietly(peer, tables).scaled(rows / part)
+    accuracy = f"{sum(ours.result)} and {sum(theirs.result)} of {len(tables)} right"
+    row("`causal_direction`", f"{rows:,} rows", ours, "causal-learn ANM", theirs, accuracy)
 
 
 HYBRID = ("gfci", "causal-learn GES then FCI", peer_ges_then_fci)
@@ -110,26 +128,23 @@ SINGLE = [
     ("fci", "causal-learn FCI", peer_fci),
     ("pc", "causal-learn PC", peer_pc),
 ]
-PGMPY = [
-    ("ges", "pgmpy GES", partial(pgmpy, GES())),
-    ("pc", "pgmpy PC", partial(pgmpy, PC(n_jobs=1, show_progress=False))),
-]
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    threadpool_limits(1)
     discover(random_world(5).sample(100))  # the first call imports the searches
-    print("| world | graphs | method | seconds | F1 | peer | its seconds | its F1 | ratio |")
-    print("|---" * 9 + "|")
-    for options in [{"degree": 2}, {"degree": 3}, {"degree": 3, "hidden": 4}, {"degree": 4}]:
-        compare([HYBRID], 30, graphs=5, **options)
-    compare(SINGLE, 30, graphs=3, degree=3, hidden=4)
-    compare([HYBRID, *SINGLE], 15, graphs=3, kind="binary", hidden=2)
-    compare(PGMPY, 12, graphs=1)
-    compare([("lingam", "causal-learn DirectLiNGAM", peer_lingam)], 20, graphs=1, kind="uniform")
-    compare([("pairwise", "causal-learn ANM", peer_anm)], 2, graphs=1, rows=500, kind="uniform")
+    section(__doc__)
+    searches([HYBRID], 6, graphs=5, rows=500, degree=2)
+    searches([HYBRID], 30, graphs=3, degree=2)
+    searches([HYBRID, *SINGLE], 30, graphs=3, degree=3, hidden=4)
+    searches([HYBRID], 30, graphs=2, degree=4)
+    searches([HYBRID, *SINGLE], 15, graphs=2, kind="binary", hidden=2)
+    searches([("lingam", "causal-learn DirectLiNGAM", peer_lingam)], 20, graphs=1, kind="uniform")
+    searches(SINGLE[1:2], 30, graphs=1, rows=500_000, hidden=4)
+    searches(SINGLE[1:2], 100, graphs=1, hidden=10)
     for kind in ["normal", "binary", "mixed"]:
-        compare([("gfci", "", None)], 100, graphs=2, hidden=10, kind=kind)
-    compare([("gfci", "", None)], 100, graphs=1, hidden=10, degree=5)
-    compare([("gfci", "", None)], 30, graphs=1, rows=500_000, hidden=4)
+        searches([("gfci", "", None)], 100, graphs=2, hidden=10, kind=kind)
+    for variables in (6, 40):
+        oracle(variables)
+    for rows in (300, 30_000):
+        direction(rows)

@@ -1,6 +1,7 @@
 """d-separation, do-calculus, controls and network queries, against peers and exact enumeration."""
 
 import inspect
+import string
 import subprocess
 import sys
 from itertools import combinations
@@ -308,3 +309,39 @@ def test_only_the_gumbel_module_loads_torch():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert not {"torch", "pgmpy", "matplotlib.pyplot"} & set(loaded.stdout.split())
+
+
+def test_a_cycle_added_after_a_question_is_refused_also_through_a_view():
+    dag = nx.DiGraph([(0, 1), (1, 2)])
+    view = nx.restricted_view(dag, [], [])
+    assert d_separated(dag, 0, 2, 1) and d_separated(view, 0, 2, 1)
+    dag.add_edge(2, 0)
+    for graph in (dag, view):
+        with pytest.raises(InputError, match="cycle"):
+            d_separated(graph, 0, 2, 1)
+
+
+def network_of(parents, table):
+    from pgmpy.factors.discrete import TabularCPD
+    from pgmpy.models import DiscreteBayesianNetwork
+
+    network = DiscreteBayesianNetwork()
+    network.add_edges_from([(parent, node) for node, its in parents.items() for parent in its])
+    network.cpds = [TabularCPD(n, 2, table(its), its, [2] * len(its)) for n, its in parents.items()]
+    return network
+
+
+def test_much_evidence_does_not_round_to_zero_and_a_dense_network_is_refused():
+    parents = {"cause": [], **{f"sign {i}": ["cause"] for i in range(150)}}
+    network = network_of(
+        parents, lambda its: [[0.999, 0.99899], [0.001, 0.00101]] if its else [[0.5]] * 2
+    )
+    answer = query_network(network, "cause", given=ones(list(parents)[1:]))
+    assert answer[1] / answer[0] == pytest.approx(1.01**150)
+    roots = string.ascii_letters[:27]
+    pairs = {a + b: [a, b] for a, b in combinations(roots, 2)}
+    network = network_of(
+        {a: [] for a in roots} | pairs, lambda its: np.full((2, 2 ** len(its)), 0.5)
+    )
+    with pytest.raises(InputError, match="limit"):
+        query_network(network, "a", given=ones(pairs))

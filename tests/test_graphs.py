@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from causalnb import IdentificationError, InputError, draw_graph, identify
-from causalnb.core.graphs import as_graph, open_path
+from causalnb.core.graphs import as_graph, hidden_nodes, open_path
 
 
 def random_dag(random, nodes, density):
@@ -142,3 +142,46 @@ def test_drawing_shows_every_node_as_plain_text():
     axes.figure.canvas.draw()
     assert [text.get_text() for text in axes.texts] == [r"\$a^\$", "b", "c"]
     assert len(axes.patches) == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffu → t, y\rt → y; u",
+        'dag {\nbb="0,0,1,1"\nt [exposure,pos="0.1,-0.2"]\nu [latent]\nu -> t\nu -> y\nt -> y\n}',
+        'digraph {\nrankdir=LR; node [shape=box]\nu [observed="no"] // unseen\nu -> t, y [color=red]\nt -> y}',
+    ],
+)
+def test_graphs_saved_by_other_tools_are_read(text):
+    graph = as_graph(text)
+    assert set(graph.edges) == {("u", "t"), ("u", "y"), ("t", "y")} and len(graph) == 3
+    assert hidden_nodes(graph) == ({"u"} if "{" in text else set())
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["z -> t # note", "// z -> t", "z => t", "z -> t [color=red]", "digraph {z -> t [dir=both]}"],
+)
+def test_comments_and_attributes_never_become_names(text):
+    with pytest.raises(InputError, match="Cannot read"):
+        as_graph(text)
+    assert set(as_graph('item #1 -> "# of visits", mass [kg]')) == {
+        "item #1",
+        "# of visits",
+        "mass [kg]",
+    }
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: identify("z -> t, y; t -> y", "t", "y", confounders=["t"]), "named twice"),
+        (lambda: identify("t <-> y; t -> y", "t", "y", confounders="U(t, y)"), "not observed"),
+        (lambda: draw_graph("rain -> mud", hidden="rian"), "Did you mean"),
+        (lambda: draw_graph("rain -> mud", positions={"rain": (0, 0)}), "no place for 'mud'"),
+        (lambda: draw_graph(""), "no nodes"),
+    ],
+)
+def test_careless_roles_are_refused(call, cause):
+    with pytest.raises(InputError, match=cause):
+        call()

@@ -135,3 +135,14 @@ def test_on_cuda_with_a_generator_on_either_device():
         noise = abduce_gumbel(logits.cuda(), observed, generator=seeded(0, device))
         assert noise.is_cuda and torch.equal(gumbel_choice(logits.cuda(), noise).cpu(), observed)
     assert torch.allclose(noise.cpu(), abduce_gumbel(logits, observed, generator=seeded()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_long_rows_choose_their_maximum_by_broadcasting(dtype):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(5, 1, 20_000, generator=generator).to(dtype)
+    noise = gumbel_noise([2, 20_000], generator=generator)
+    assert torch.equal(gumbel_choice(logits, noise), (logits + noise).argmax(-1))
+    logits[4, 0, 7] = torch.nan
+    with pytest.raises(InputError, match="NaN"):
+        gumbel_choice(logits, noise)

@@ -4,7 +4,7 @@ import pytest
 from causalnb import SCM, InputError
 from causalnb.worlds import tables
 from causalnb.worlds.pictures import long_tail_counts
-from causalnb.worlds.scm import Coin, Normal
+from causalnb.worlds.scm import Choice, Coin, Normal
 from causalnb.worlds.stories import sample_stories
 
 
@@ -49,7 +49,13 @@ def test_exact_effects_match_simulated_counterfactuals(world, treatment, outcome
         (lambda: SCM(a=Coin(1.2)).sample(5), r"\[0, 1\]"),
         (lambda: SCM(a=Coin()).do(b=1), "Unknown variable"),
         (lambda: SCM(a=Coin(0), b=Coin()).mean("b", {"a": 1}), "probability zero"),
-        (lambda: SCM(**{k: Normal() for k in "abcdef"}).distribution(*"abcdef"), "states"),
+        (lambda: SCM(a=Choice(range(3000)), b=Choice(range(3000))).distribution(*"ab"), "states"),
+        (lambda: SCM(x=Normal(), y=Coin(lambda x: x > 0.4)).mean("y"), "jumps"),
+        (lambda: SCM(x=Normal(), y=Coin(lambda x: x > 0.4)).distribution("y"), "jumps"),
+        (lambda: SCM(x=Choice([1, np.nan])).mean("x"), "finite"),
+        (lambda: SCM(x=lambda: 1), "Wrap"),
+        (lambda: SCM(x=Coin()).do(x=[1, 0]).sample(3), "shape"),
+        (lambda: Normal(sd=-1), "sd"),
     ],
 )
 def test_bad_worlds_are_refused(act, cause):

@@ -15,7 +15,8 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
 
-from .graphs import GraphSource, as_graph
+from .errors import InputError, listing, require_known
+from .graphs import GraphSource, as_graph, hidden_nodes
 from .style import COLOURS, font_families, plain
 
 # %% ../../nbs/core/drawing.ipynb #98c8eea9
@@ -28,6 +29,13 @@ def _layout(graph: nx.DiGraph) -> dict[Hashable, tuple[float, float]]:
         for column, nodes in enumerate(generations)
         for row, node in enumerate(nodes)
     }
+
+
+def _named(names: Collection[Hashable], graph: nx.DiGraph) -> list[Hashable]:
+    nodes: list[Hashable] = [names] if isinstance(names, str | int) else list(names)
+    for node in nodes:
+        require_known("graph node", node, graph)
+    return nodes
 
 # %% ../../nbs/core/drawing.ipynb #39cdd5e2
 def draw_graph(
@@ -43,8 +51,16 @@ def draw_graph(
     """Draw a causal graph, with `adjusted` nodes shaded and the edges of `path` in orange."""
     dag = as_graph(graph)
     places = positions or _layout(dag)
-    axes = axes or plt.subplots(figsize=(5, 2.4))[1]
-    unseen = {*hidden, *(node for node, flag in dag.nodes(data="hidden") if flag)}
+    if not dag:
+        raise InputError("The graph has no nodes. Write edges as 'z -> t; t -> y'.")
+    if lacking := [node for node in dag if node not in places]:
+        raise InputError(f"positions has no place for {listing(lacking)}.")
+    hidden, adjusted, path = (_named(names, dag) for names in (hidden, adjusted, path))
+    corners = np.array([places[node] for node in dag])
+    low, high = corners.min(0) - (0.4, 0.25), corners.max(0) + (0.4, 0.25)
+    inches = (5, 2.4) if positions else np.clip((high - low) * (1, 0.4), (5, 2.4), 30)
+    axes = axes or plt.subplots(figsize=tuple(inches))[1]
+    unseen = hidden_nodes(dag).union(hidden)
     boxes = {}
     for node in dag:
         box = {
@@ -72,8 +88,6 @@ def draw_graph(
             color=COLOURS["naive" if {cause, effect} in marked else "truth"],
         )
         axes.add_artist(arrow)
-    corners = np.array([places[node] for node in dag])
-    low, high = corners.min(0) - (0.4, 0.25), corners.max(0) + (0.4, 0.25)
     axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
     axes.set_title(plain(title), family=font_families(title))
     axes.set_axis_off()

@@ -9,7 +9,7 @@ __all__ = ['GraphSource', 'MAX_NODES', 'Links', 'Arrows', 'closure', 'describe_p
 # %% ../../nbs/core/graphs.ipynb #ad18e62e
 import re
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise, product
 from typing import Any, Protocol, TypeAlias
@@ -25,6 +25,9 @@ MAX_NODES = 1000
 _NAME = r'\s*+(?:"[^"]*"|(?:(?!<-|->|--)[^;,\n{}"])++)\s*+'
 _GROUP = rf"{_NAME}(?:,{_NAME})*"
 _ARROW = r"<--?>?|--?>"
+_QUOTED = r'"[^"]*"'
+_SETTING = rf"\s*(graph|node|edge|\w+\s*=\s*({_QUOTED}|[\w.]+))\s*"
+_SIGNS = str.maketrans({"→": "->", "←": "<-", "↔": "<->", "\ufeff": "", "\r": "\n"})
 
 
 def _require_small(nodes: int) -> None:
@@ -32,18 +35,45 @@ def _require_small(nodes: int) -> None:
         raise InputError(f"The graph has {nodes:,} nodes or more; the limit is {MAX_NODES:,}.")
 
 
+def _outside_quotes(pattern: str, change: Callable[[str], str], text: str) -> str:
+    return re.sub(rf"{_QUOTED}|({pattern})", lambda m: change(m[1]) if m[1] else m[0], text)
+
+
+def _statements(text: str) -> Iterator[tuple[str, bool]]:
+    """Each statement, and whether its attributes hide a node."""
+    text = _outside_quotes("[→←↔\ufeff\r]", lambda sign: sign.translate(_SIGNS), text)
+    framed = re.fullmatch(r"(?s)\s*(?:strict\s+)?(?:digraph|dag)\b[^{]*\{(.*)\}\s*", text)
+    if framed:
+        text = _outside_quotes(r"//.*|(?<!\S)#.*", lambda _: "", framed[1])
+    for statement in re.findall(rf"(?:{_QUOTED}|[^;\n])+", text):
+        attributes = ""
+        if framed and (found := re.fullmatch(rf'((?:{_QUOTED}|[^"\[])*+)\[(.*)\]\s*', statement)):
+            statement, attributes = found.groups()
+        if framed and re.fullmatch(_SETTING, statement):
+            statement = ""
+        bare = re.sub(_QUOTED, "", statement)
+        doubtful = r"[\[=]" if framed else r"=>|(?<!\S)(?:#(?!\d)|//)|\[\w+="
+        if odd := re.search(doubtful, bare) or re.search(
+            r'\bdir\s*=\s*"?(both|back|none)', attributes
+        ):
+            raise InputError(
+                f"Cannot read {odd[0]!r} in {statement.strip()!r} in the graph. Write edges as "
+                "'z -> t; t -> y', and put a name in double quotes if this is part of it."
+            )
+        if statement.strip():
+            hides = re.search(r'(^|,)\s*(latent|unobserved|observed\s*=\s*"?no)\b', attributes)
+            yield statement, bool(hides) and not re.search(_ARROW, bare)
+
+# %% ../../nbs/core/graphs.ipynb #2a05cf91
 def _split_at_arrows(statement: str) -> list[str]:
-    found = re.finditer(rf'"[^"]*"|({_ARROW})', statement)
+    found = re.finditer(rf"{_QUOTED}|({_ARROW})", statement)
     cuts = [cut for match in found if match[1] for cut in match.span()]
     return [statement[start:end] for start, end in pairwise([0, *cuts, len(statement)])]
 
 
 def _parse(text: str) -> nx.DiGraph:
     graph = nx.DiGraph()
-    body = re.sub(r"(?s)^\s*(?:digraph|dag)\b[^{]*\{(.*)\}\s*$", r"\1", text)
-    for statement in re.findall(r'(?:"[^"]*"|[^;\n])+', body):
-        if not statement.strip():
-            continue
+    for statement, hidden in _statements(text):
         pieces = _split_at_arrows(statement)
         groups = [[name.strip().strip('"') for name in re.findall(_NAME, p)] for p in pieces[::2]]
         if not all(re.fullmatch(_GROUP, p) for p in pieces[::2]) or not all(map(all, groups)):
@@ -51,6 +81,7 @@ def _parse(text: str) -> nx.DiGraph:
                 f"Cannot read {statement.strip()!r} in the graph. Write edges as 'z -> t; t -> y'."
             )
         graph.add_nodes_from(name for group in groups for name in group)
+        graph.add_nodes_from(groups[0] if hidden else (), hidden=True)
         for (left, right), arrow in zip(pairwise(groups), pieces[1::2], strict=True):
             for a, b in product(dict.fromkeys(left), dict.fromkeys(right)):
                 _require_small(len(graph))  # two long lists would otherwise be joined in full

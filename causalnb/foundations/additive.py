@@ -6,7 +6,7 @@
 __all__ = ['Counterfactuals', 'counterfactual_table']
 
 # %% ../../nbs/foundations/additive.ipynb #4b3a5db9
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,7 @@ from causalnb.foundations.actions import (
 )
 from .counterfactuals import abduce, replay
 from .diagrams import with_observed
-from .mechanisms import Curves, learned_mechanism, training_places
+from .mechanisms import Columns, Curves, learned_mechanism, training_places
 from .study import covariates, require_table
 
 if TYPE_CHECKING:
@@ -112,6 +112,25 @@ def _check_options(do: object, learner: Any, bootstrap: int | None, seed: int) -
             raise InputError(
                 "A bootstrap cannot see a flexible learner's bias. Use learner='auto' or 'linear'."
             )
+
+# %% ../../nbs/foundations/additive.ipynb #0de0c2ed
+def _require_overlap(
+    causes: Mapping[Hashable, Columns],
+    trained: Columns,
+    do: Collection[Hashable],
+    before: pd.DataFrame,
+    after: pd.DataFrame,
+    unfamiliar: list[Hashable],
+) -> None:
+    moved = {*do, *causes}
+    for its in causes.values():
+        require_variation(its, moved)
+    for name in unfamiliar:
+        require_in_range(after[name], trained[name])
+    for its in causes.values():
+        fixed = {name: column for name, column in its.items() if name not in moved}
+        for name in (name for name in its if name in do):
+            require_counterparts(trained[name], fixed, before[name], after[name])
 
 # %% ../../nbs/foundations/additive.ipynb #3241f6dd
 def _margins(
@@ -197,15 +216,7 @@ def counterfactual_table(
         table[name] = action_values(asked, name, setting)
         after[name] = coded(table, name)
     if not extrapolate:
-        for its in causes.values():
-            require_variation(its, moved)
-        for name in do if rows is None else used:
-            require_in_range(after[name], trained[name])
-        for its in causes.values():
-            fixed = {name: column for name, column in its.items() if name not in moved}
-            for name in (name for name in its if name in do):
-                require_counterparts(trained[name], fixed, before[name], after[name])
-
+        _require_overlap(causes, trained, do, before, after, list(do) if rows is None else used)
     fits = {name: (its, trained[name].to_numpy()) for name, its in causes.items()}
     if isinstance(learner, str):
         curves = {name: Curves(*fit, moved, learner == "auto") for name, fit in fits.items()}

@@ -184,7 +184,7 @@ def _run_on(effect: Estimate, trial: Trial, _: Estimate, *arguments: Any) -> Arr
 def _on(effect: Estimate, trial: Trial | None) -> Any:
     return trial and trial._replace(run=partial(_run_on, effect, trial))
 
-
+# %% ../../nbs/foundations/causation.ipynb #e99e842e
 def probabilities_of_causation(
     data: pd.DataFrame,
     treatment: Hashable,

@@ -47,14 +47,17 @@ def causation_bounds(joint: ArrayLike, acted: ArrayLike) -> CausationBounds:
 
     A probability whose condition never occurs is NaN.
     """
-    cells, chances = np.asarray(joint, float), np.asarray(acted, float)
+    try:
+        cells, chances = np.asarray(joint, float), np.asarray(acted, float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"joint and acted must be arrays of numbers: {error}") from None
     if cells.shape != (*chances.shape[:-1], 2, 2) or chances.shape[-1:] != (2,):
         raise InputError("Give a [..., 2, 2] table P(t, y), and [..., 2] chances P(Y = 1 | do(t)).")
-    if not ((cells >= 0).all() and np.allclose(cells.sum((-2, -1)), 1)):
+    if not ((cells >= 0).all() and (abs(np.einsum("...ty->...", cells) - 1) < 1e-5).all()):
         raise InputError(
             "The table P(t, y) must be non-negative and sum to 1. Divide by its total."
         )
-    sizes, seen = cells.sum(-1), cells[..., 1]
+    sizes, seen = cells[..., 0] + cells[..., 1], cells[..., 1]
     unseen = (chances - seen)[..., ::-1]  # in each arm, the share with Y = 1 under the other action
     if not ((unseen > -1e-9) & (unseen < sizes + 1e-9)).all():
         raise InputError("P(Y = 1 | do(t)) must lie between P(t, Y = 1) and 1 - P(t, Y = 0).")

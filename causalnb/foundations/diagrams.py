@@ -6,9 +6,9 @@
 __all__ = ['Nodes', 'NodeSet', 'Diagram', 'as_diagram', 'node_set', 'read_groups', 'read_question', 'with_observed']
 
 # %% ../../nbs/foundations/diagrams.ipynb #94f027da
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import networkx as nx
 
@@ -89,16 +89,19 @@ def as_diagram(graph: GraphSource) -> Diagram:
     return diagram
 
 # %% ../../nbs/foundations/diagrams.ipynb #2c9fc126
-def node_set(nodes: Nodes, known: Collection[Hashable]) -> NodeSet:
+def node_set(nodes: Nodes, known: Links) -> NodeSet:
     """One name, several or None, as a set of `known` nodes."""
-    if isinstance(nodes, (str, tuple)) and nodes in known:
-        return {nodes}
-    if nodes is None:
-        return set()
-    names = list(nodes) if hasattr(nodes, "__iter__") and not isinstance(nodes, str) else [nodes]
+    several = hasattr(nodes, "__iter__") and not isinstance(nodes, str)
+    names: list[Any] = [*cast(Any, nodes)] if several else [] if nodes is None else [nodes]
+    try:
+        if isinstance(nodes, tuple) and nodes in known:
+            return {nodes}
+        if (found := set(names)) <= known.keys():
+            return found
+    except TypeError:  # a name that cannot be hashed, and so is unknown
+        pass
     for name in names:
-        if name.__hash__ is None or name not in known:
-            require_known("graph node", name, known)
+        require_known("graph node", name, known)
     return set(names)
 
 

@@ -10,11 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 
-import networkx as nx
 import numpy as np
 from scipy.special import chdtrc, chdtri
 
-from ..core.graphs import open_path
+from .diagrams import Diagram
+from .graphs import are_separated
 from .study import Array
 
 # %% ../../nbs/foundations/evidence.ipynb #0cd42eea
@@ -93,7 +93,7 @@ def batches(positions: Array, numbers_each: int) -> Iterator[Array]:
 class Oracle(Evidence):
     """d-separation in `dag`, among its `observed` nodes."""
 
-    def __init__(self, dag: nx.DiGraph, observed: Sequence[Hashable]) -> None:
+    def __init__(self, dag: Diagram, observed: Sequence[Hashable]) -> None:
         super().__init__(len(observed), price=0.5)
         self.dag, self.observed = dag, observed
         self._answers: dict[tuple[frozenset[int], frozenset[int]], bool] = {}
@@ -102,7 +102,7 @@ class Oracle(Evidence):
         key = frozenset(query[:2]), frozenset(query[2:])
         if key not in self._answers:
             x, y, *given = (self.observed[column] for column in query)
-            self._answers[key] = open_path(self.dag, x, y, given) is not None
+            self._answers[key] = not are_separated(self.dag, {x}, {y}, set(given))
         return self._answers[key]
 
     def deviance(self, columns: Array) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@
 __all__ = ['UNOBSERVED', 'gumbel_noise', 'gumbel_choice', 'abduce_gumbel']
 
 # %% ../../nbs/foundations/gumbel.ipynb #74822b88
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -76,13 +77,15 @@ def _require_logits(logits: object) -> None:
 
 
 def _require_finite(peaks: Tensor) -> None:
-    if not (peaks.abs() < torch.inf).all():
+    if peaks.numel() and not math.isfinite(peaks.abs().max()):
         raise InputError("The logits hold NaN or +inf, or a row in which every class is -inf.")
 
 
 def _broadcast(first: Sequence[int], second: Sequence[int], names: str) -> torch.Size:
     try:
-        return torch.Size(np.broadcast_shapes(tuple(first), tuple(second)))
+        return torch.Size(
+            first if first == second else np.broadcast_shapes(tuple(first), tuple(second))
+        )
     except ValueError:
         raise InputError(f"{names} do not broadcast: {list(first)} and {list(second)}.") from None
 
@@ -98,11 +101,11 @@ def gumbel_choice(logits: Tensor, noise: Tensor) -> Tensor:
         raise InputError(f"The logits are on {logits.device}, but the noise is on {noise.device}.")
     shape = _broadcast(logits.shape, noise.shape, "The logits and the noise")
     logits, noise = logits.detach(), noise.detach()
-    if not logits.is_cpu or torch.bfloat16 in (logits.dtype, noise.dtype):
+    if not logits.is_cpu or shape[-1] < 100 or torch.bfloat16 in (logits.dtype, noise.dtype):
         peaks, choices = (logits + noise).max(-1)
         _require_finite(peaks)
         return choices
-    # NumPy finds a maximum several times faster than torch, in blocks that fit the cache.
+    # NumPy finds the maximum of a long row several times faster than torch, in blocks that fit the cache.
     rows = [part.expand(shape).reshape(-1, shape[-1]).numpy() for part in (logits, noise)]
     best, tops = np.empty(len(rows[0]), np.int64), np.empty(len(rows[0]))
     step = max(1, _CPU_BLOCK // shape[-1])

@@ -6,6 +6,7 @@
 __all__ = ['MAX_OBSERVED', 'Independence', 'implied_independences', 'check_graph']
 
 # %% ../../nbs/foundations/independences.ipynb #998c6c71
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from itertools import combinations
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from scipy.special import chdtrc, gammaincc, ndtri
 from ..core.errors import InputError, listing
 from ..core.graphs import GraphSource
 from ..core.progress import progress
-from .designs import curved_design
+from .designs import curved_design, is_discrete
 from .diagrams import Diagram, Nodes, with_observed
 from .graphs import walk
 from .linear import Linear
@@ -105,6 +106,12 @@ def _cells(columns: Iterable[Array], rows: int) -> Array:
     return cell
 
 
+def _ranks(values: Array) -> Array:
+    """From 1 up, with ties given their mean; several times faster than pandas' ranks."""
+    _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((ties.cumsum() - (ties - 1) / 2)[places])
+
+
 def _sample(data: pd.DataFrame, names: list[Hashable]) -> _Sample:
     codes, scores, rows = {}, {}, len(data)
     for name in names:
@@ -115,10 +122,10 @@ def _sample(data: pd.DataFrame, names: list[Hashable]) -> _Sample:
         column = covariates(data, [name])[name]
         if column.dtype == "category":
             codes[name] = column.cat.codes.to_numpy()
-        elif len(values := pd.unique(column.to_numpy())) <= FEW_VALUES:
-            codes[name] = np.sort(values).searchsorted(column.to_numpy())
+        elif is_discrete(column):
+            codes[name] = pd.factorize(column.to_numpy(), sort=True)[0]
         else:
-            scores[name] = ndtri(column.rank().to_numpy() / (rows + 1))
+            scores[name] = ndtri(_ranks(column.to_numpy()) / (rows + 1))
     if scores:
         return _Sample(codes, scores, np.ones(rows))
     counts = np.bincount(cell := _cells(codes.values(), rows))
@@ -131,21 +138,23 @@ def _sample(data: pd.DataFrame, names: list[Hashable]) -> _Sample:
 _STRATUM = 10
 
 
-def _remainders(sample: _Sample, terms: Array, given: tuple[Hashable, ...]) -> tuple[Array, Array]:
+def _remainders(sample: _Sample, terms: Array, given: Iterable[Hashable]) -> tuple[Array, Array]:
     """`[terms, rows]` less what `given` predicts, and each row's stratum."""
     rows = len(sample.counts)
     strata = _cells((sample.codes[name] for name in given if name in sample.codes), rows)
     numbers = {name: sample.scores[name] for name in given if name in sample.scores}
     if numbers:
         model = Linear(curved_design(pd.DataFrame(numbers), min(rows // 20, 60)))
-        terms = terms - np.array([model.mean(term, np.ones(rows, bool)) for term in terms])
+        terms = terms - model.mean(terms, np.ones(rows, bool))
     for place, scores in enumerate(numbers.values()):
-        pieces = np.ceil((np.bincount(strata) / _STRATUM) ** (1 / (len(numbers) - place)) - 0.3)
-        shares = pd.Series(scores).groupby(strata).rank(pct=True).to_numpy()
+        sizes = np.bincount(strata)
+        pieces = np.ceil((sizes / _STRATUM) ** (1 / (len(numbers) - place)) - 0.3)
+        ranks = _ranks(20.0 * strata + scores)  # normal scores stay within 10 of zero
+        shares = (ranks - (sizes.cumsum() - sizes)[strata]) / sizes[strata]
         strata = _cells([strata, np.ceil(shares * pieces[strata]).astype(int)], rows)
     sizes = np.maximum(np.bincount(strata, sample.counts), 1)
     means = np.array([np.bincount(strata, sample.counts * term) / sizes for term in terms])
-    return terms - means[:, strata], strata
+    return terms - means.take(strata, 1), strata
 
 # %% ../../nbs/foundations/independences.ipynb #ad9e1023
 _SLIGHT_SKEW = 0.1
@@ -161,43 +170,65 @@ def _uncorrelated(terms: Array, counts: Array) -> Array:
 
 def _unskewed(products: Array, variances: Array, thirds: Array) -> Array:
     """Sums of products, less their long tails. `thirds` is `[sums, strata]` third moments."""
-    errors = np.sqrt(variances.clip(1e-20))
+    errors = np.sqrt(np.maximum(variances, 1e-20))
     # Strata that lean the other way do not shorten this tail.
-    skews = (np.sign(products)[:, None] * thirds).clip(0).sum(1) / errors**3
+    skews = np.maximum(np.sign(products)[:, None] * thirds, 0).sum(1) / errors**3
+    if skews.max() <= _SLIGHT_SKEW:
+        return products
     shapes = 4 / skews.clip(_SLIGHT_SKEW) ** 2
     tails = gammaincc(shapes, shapes + np.sqrt(shapes) * np.abs(products) / errors)
     limits = np.where(skews > _SLIGHT_SKEW, -ndtri(tails.clip(max=0.5)) * errors, np.inf)
     return np.asarray(products.clip(-limits, limits))
 
 # %% ../../nbs/foundations/independences.ipynb #f5d19128
-def _p_value(sample: _Sample, claim: Independence) -> float:
-    first, second, counts = sample.terms(claim.first), sample.terms(claim.second), sample.counts
-    if not len(first) or not len(second):
-        return np.nan
-    remainders, strata = _remainders(sample, np.vstack([first, second]), claim.given)
-    first, second = (_uncorrelated(side, counts) for side in np.split(remainders, [len(first)]))
-    spreads = [
-        np.array([[np.bincount(strata, counts * a * b) for a in side] for b in side])
-        for side in (first, second)
-    ]
-    rows = np.bincount(strata, counts)
+class _Side(NamedTuple):
+    terms: Array
+    squares: Array  # [terms, terms, strata]
+    cubes: Array  # [terms, strata]
+
+
+def _side(terms: Array, strata: Array, counts: Array) -> _Side:
+    terms = _uncorrelated(terms, counts)
+    squares = [[np.bincount(strata, a * b) for b in terms] for a in counts * terms]
+    cubes = [np.bincount(strata, counts * a * a * a) for a in terms]
+    return _Side(terms, np.array(squares), np.array(cubes))
+
+
+def _p_value(first: _Side, second: _Side, counts: Array, rows: Array, labels: bool) -> float:
+    """`rows` are the sizes of the strata."""
     weights = 1 / np.maximum(rows - 1, 1)
-    products = (counts * first @ second.T).ravel()
-    variance = np.einsum("ijs,kls->ikjl", spreads[0] * weights, spreads[1])
+    products = (counts * first.terms @ second.terms.T).ravel()
+    variance = np.einsum("ijs,kls->ikjl", first.squares * weights, second.squares)
     variance = variance.reshape(len(products), -1)
-    if claim.first in sample.codes or claim.second in sample.codes:
-        cubes = [
-            np.array([np.bincount(strata, counts * a * a * a) for a in side])
-            for side in (first, second)
-        ]
-        thirds = cubes[0][:, None] * cubes[1] * (weights * rows / np.maximum(rows - 2, 1))
+    if labels:
+        thirds = first.cubes[:, None] * second.cubes * (weights * rows / np.maximum(rows - 2, 1))
         products = _unskewed(products, variance.diagonal(), thirds.reshape(len(products), -1))
     sizes, directions = np.linalg.eigh(variance)
-    if not (varied := sizes > 1e-10 * counts.sum()).any():
+    if not (varied := sizes > 1e-10 * rows.sum()).any():
         return np.nan
     return float(chdtrc(varied.sum(), ((products @ directions)[varied] ** 2 / sizes[varied]).sum()))
 
+
+def _p_values(sample: _Sample, claims: list[Independence]) -> list[float]:
+    """For claims with the same `given`. NaN where a variable is constant."""
+    terms = {name: sample.terms(name) for name in dict.fromkeys(n for c in claims for n in c[:2])}
+    if not (terms := {name: its for name, its in terms.items() if len(its)}):
+        return [np.nan] * len(claims)
+    left, strata = _remainders(sample, np.concatenate([*terms.values()]), claims[0].given)
+    sides, rows = {}, np.bincount(strata, sample.counts)
+    for name, its in terms.items():
+        sides[name], left = _side(left[: len(its)], strata, sample.counts), left[len(its) :]
+    return [
+        _p_value(sides[a], sides[b], sample.counts, rows, a in sample.codes or b in sample.codes)
+        if a in sides and b in sides
+        else np.nan
+        for a, b, _ in claims
+    ]
+
 # %% ../../nbs/foundations/independences.ipynb #d6a293da
+_NUMBERS_AT_ONCE = 2**21  # claims times rows, which bounds the memory
+
+
 def check_graph(data: pd.DataFrame, graph: GraphSource) -> pd.DataFrame:
     """Test a graph's implied independences against a table. See the graphs lesson.
 
@@ -224,15 +255,21 @@ def check_graph(data: pd.DataFrame, graph: GraphSource) -> pd.DataFrame:
         )
     claims = _implied(dag, observed)
     sample = _sample(data, observed)
-    values = [_p_value(sample, claim) for claim in progress(claims, "Tests")]
+    alike, found = defaultdict(list), {}
+    for claim in claims:
+        alike[claim.given].append(claim)
+    step = max(1, _NUMBERS_AT_ONCE // len(sample.counts))
+    groups = [its[i : i + step] for its in alike.values() for i in range(0, len(its), step)]
+    for group in progress(groups, "Tests"):
+        found.update(zip(group, _p_values(sample, group), strict=True))
+    values = np.array([found[claim] for claim in claims], float)
     if claims and np.isnan(values).all():
         raise InputError(
             f"The table's {len(data):,} rows vary too little to test any of the graph's "
             f"independences ({listing(map(str, claims))}). Give more rows, or coarser labels."
         )
-    labels = pd.Index(map(str, claims), name="independence")
-    p_values = pd.Series(values, labels, float).sort_values(kind="stable")
-    remaining = p_values.count() - np.arange(len(p_values))
-    return pd.DataFrame(
-        {"p_value": p_values, "contradicted": (p_values * remaining < 0.05).cummin()}
-    )
+    order = values.argsort(kind="stable")
+    labels = pd.Index([str(claims[place]) for place in order], name="independence")
+    remaining = np.isfinite(values).sum() - np.arange(len(values))
+    contradicted = np.logical_and.accumulate(values[order] * remaining < 0.05)
+    return pd.DataFrame({"p_value": values[order], "contradicted": contradicted}, labels)

@@ -22,18 +22,25 @@ from causalnb.core.errors import (
     require_count,
     require_known,
 )
-from ..core.graphs import GraphSource, as_graph
+from ..core.graphs import GraphSource
 from ..core.progress import progress
 from .asymmetry import causal_order, linear_fit, prune
 from .dependence import evidence_from
+from .diagrams import with_observed
 from .direction import Direction, pair_p_values, require_alpha
 from .discovery import fci, ges, gfci, pc
 from .evidence import Evidence, Oracle
 from .learned_graph import Graph
 from .patterns import ARROW, TAIL, Pattern, orient_pattern
 from .separation import MAX_DEPTH
-from .study import Array, column_names
-from .variables import Forbidden, Tiers, read_knowledge, read_variables
+from .study import Array
+from causalnb.foundations.variables import (
+    MAX_COLUMNS,
+    Forbidden,
+    Tiers,
+    read_knowledge,
+    read_variables,
+)
 
 # %% ../../nbs/foundations/structure.ipynb #ec311f04
 _KINDS = {
@@ -208,14 +215,9 @@ def discover_with_oracle(
         As for `discover`.
     """
     require_known("method", method, ["gfci", "fci", "ges", "pc"])
-    dag, unseen = as_graph(graph), column_names(hidden) or []
-    for node in unseen:
-        require_known("node", node, dag)
-    # "a <-> b" in text makes a node called "U(a, b)".
-    unseen += [node for node in dag if isinstance(graph, str) and node not in graph]
-    names = tuple(
-        node for node, flag in dag.nodes(data="hidden") if not flag and node not in unseen
-    )
-    if len(names) < 2:
-        raise InputError("The graph needs at least two observed nodes.")
+    dag, observed = with_observed(graph, hidden)
+    if not 2 <= len(names := tuple(observed)) <= MAX_COLUMNS:
+        raise InputError(
+            f"The graph needs at least two observed nodes and at most {MAX_COLUMNS}, not {len(names):,}."
+        )
     return _Plan(names, method, *read_knowledge(names, forbidden, tiers)).search(Oracle(dag, names))

@@ -12,12 +12,11 @@ from typing import Any
 
 import networkx as nx
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit
 
 from ..core.errors import require_count, require_known
-from .scm import SCM, Coin, Formula, Normal
+from .scm import SCM, Coin, Formula, Normal, Units
 
 # %% ../../nbs/worlds/structures.ipynb #2880859e
 def caption_world(shortcut: float = 0.0) -> SCM:
@@ -38,7 +37,7 @@ def caption_world(shortcut: float = 0.0) -> SCM:
 
 # %% ../../nbs/worlds/structures.ipynb #abf91ff9
 class _Uniform(Formula):
-    def draw(self, table: pd.DataFrame, noise: NDArray[Any]) -> NDArray[Any]:
+    def draw(self, table: Units, noise: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(self._evaluate(table) + np.sqrt(12) * (noise - 0.5))
 
 

@@ -9,7 +9,7 @@ __all__ = ['ACTIONS', 'LAWS', 'PROPERTIES', 'workshop_world', 'sample_questions'
 import numpy as np
 import pandas as pd
 
-from .scm import SCM, Choice, Formula
+from .scm import SCM, Choice, Formula, Units
 
 # %% ../../nbs/worlds/workshop.ipynb #7cab7574
 ACTIONS = ["heated", "dropped", "soaked"]
@@ -69,7 +69,8 @@ def sample_questions(rows: int, cue: float = 0.0, seed: int = 0) -> pd.DataFrame
         action=events["action"].where(~same_material, other["action"]),
         material=events["material"].where(same_material, other["material"]),
     )
-    rivals["outcome"] = workshop_world().mechanisms["outcome"].draw(rivals, np.zeros(len(rivals)))
+    units = Units({name: column.to_numpy() for name, column in rivals.items()}, len(rivals))
+    rivals["outcome"] = workshop_world().mechanisms["outcome"].draw(units, np.zeros(len(rivals)))
     questions = []
     for row in np.flatnonzero(events["outcome"] != rivals["outcome"])[:rows]:
         real, rival = events.iloc[row].to_dict(), rivals.iloc[row].to_dict()
