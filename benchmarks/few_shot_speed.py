@@ -2,7 +2,7 @@
 
 Episodes have five ways and 15 queries a class, on 512 synthetic features. Each loop over episodes is timed and compared on the first 20, and scaled to all. The PyTorch loop has its features prepared beforehand, and trains an episode's eight heads as one tensor. scikit-learn fits the same objectives by L-BFGS, a head at a time.
 
-Under 2x: WHY
+Under 2x: the base classifier is L-BFGS on both sides, and its time goes on the same two matrix products a step. On one large task the classifier takes its stated 100 steps, where L-BFGS needs a handful. On 50 episodes, `query_hardness` spends its time on checks and on the base logits of the pool, which the plain version needs too.
 """
 
 from functools import partial

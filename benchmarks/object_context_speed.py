@@ -2,7 +2,7 @@
 
 The authors of Visual Commonsense R-CNN released no counting code, and their network needs a PyTorch 1.0 nightly, so the comparisons are plain versions. Images hold about seven boxes, with long-tailed labels. The plain counts multiply dense tables of images by labels, check no input, and return the same tables. The plain region features are ResNet-18 in float32, pooled by `grid_sample`, from JPEG files of 640 by 480 pixels; ours start with an empty cache. The plain training has the same network and rates, on all pairs within each image.
 
-Under 2x: WHY
+Under 2x: on a thousand images, a millisecond goes on setting up pandas and SciPy objects. With few labels, a dense product for each scene or label is as cheap as our sparse count, which pulls ahead as labels grow. Region features spend their time in the backbone's convolutions, and the losses and training in the network's matrix products, which both sides share.
 """
 
 import io

@@ -2,7 +2,7 @@
 
 No library offers CONTA or its walk. The walk is set beside SciPy's sparse matrices, and once beside the published way, which squares a dense matrix. Both skip absent classes, as ours does. The plain segmenter runs ResNet-18 in float32, walks with SciPy and enlarges every class's logits; it shares our two small networks and their training. Ours starts with an empty cache.
 
-Under 2x: WHY
+Under 2x: on a large grid, both walks are nine passes over the cells a step, and bound by the processor's cache. The segmenter's time goes on the backbone and on training its networks, which both sides share.
 """
 
 from functools import partial
