@@ -2,7 +2,7 @@
 
 Each round has 100 options. The plain R3 compares every pair of options in one batched operation. The plain rankers share our network and its training. One encodes each distinct text once with transformers, in float32 and sorted by length; the other encodes each option wherever it stands. Each distinct option is in about five lists, as in the VisDial subsets. Ours starts with an empty cache.
 
-Under 2x: beside a ranker that also encodes each distinct text once, the time is the encoder's on both sides.
+A ranker's time is nearly all the encoder's. Beside the first plain ranker, our gain comes mostly from bfloat16, and needs a processor that has it.
 """
 
 from functools import partial
