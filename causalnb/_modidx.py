@@ -4183,6 +4183,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'causalnb/text/labelled_regression.py'),
                                                    'causalnb.text.labelled_regression._scores': ( 'text/labelled_regression.html#_scores',
                                                                                                   'causalnb/text/labelled_regression.py'),
+                                                   'causalnb.text.labelled_regression._term': ( 'text/labelled_regression.html#_term',
+                                                                                                'causalnb/text/labelled_regression.py'),
                                                    'causalnb.text.labelled_regression.corrected_regression': ( 'text/labelled_regression.html#corrected_regression',
                                                                                                                'causalnb/text/labelled_regression.py')},
             'causalnb.text.labelled_scores': { 'causalnb.text.labelled_scores.Scored': ( 'text/labelled_scores.html#scored',

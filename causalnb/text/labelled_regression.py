@@ -18,10 +18,16 @@ from .gold_table import GoldTable, Predicted, read_gold
 from .model_labels import best_power, corrected_scores
 
 # %% ../../nbs/text/labelled_regression.ipynb #3b0fbf31
+def _term(table: pd.DataFrame, name: Hashable) -> pd.Series:
+    column = complete(table, name)
+    return column if column.dtype.kind in "biuf" else covariates(table, [name])[name]
+
+
 def _columns(gold: GoldTable, names: list[Hashable]) -> tuple[list[Hashable], Array, Array]:
-    ones, sampled = np.ones(len(gold.weights)), gold.weights > 0
+    """The terms' names; the columns in the gold rows; and in all rows, as the model labels them."""
+    ones, sampled = np.ones(len(gold.weights)), np.flatnonzero(gold.weights)
     columns: list[tuple[Hashable, Array, Array]] = [("constant", ones, ones)]
-    plain = covariates(gold.filled, [name for name in names[:-1] if name not in gold.labels])
+
     for name in names:
         if name in gold.labels:
             if len(gold.labels[name]) > 1:
@@ -33,24 +39,27 @@ def _columns(gold: GoldTable, names: list[Hashable]) -> tuple[list[Hashable], Ar
             columns.append((name, known, guessed))
         elif name == names[-1]:
             columns.append((name, values := outcome_values(complete(gold.filled, name)), values))
-        elif (column := plain[name]).dtype == "category":
+        elif (column := _term(gold.filled, name)).dtype == "category":
             for code, label in enumerate(column.cat.categories):
                 marks = (column == label).to_numpy(float)
                 require_variety(marks[sampled], f"gold rows' values of '{name} = {label}'")
                 if code:  # the first is the baseline
                     columns.append((f"{name} = {label}", marks, marks))
         else:
-            columns.append((name, values := column.to_numpy(), values))
+            columns.append((name, values := column.to_numpy(float), values))
             require_variety(values[sampled], f"gold rows' values of {name!r}")
     terms, known_columns, guessed_columns = zip(*columns, strict=True)
-    return list(terms[:-1]), np.array(known_columns), np.array(guessed_columns)
+    return (
+        list(terms[:-1]),
+        np.array([each[sampled] for each in known_columns]),
+        np.array(guessed_columns),
+    )
 
 # %% ../../nbs/text/labelled_regression.ipynb #94a52dd8
 def _scores(products: Array, mix: Array, *tables: Array) -> list[Array]:
     """For each table, scores whose mean is one `mix` of the solution's coefficients."""
-    inverse = np.linalg.inv(products[:-1, :-1])
-    fit = inverse @ products[:-1, -1]
-    return [mix @ fit + (mix @ inverse @ t[:-1]) * (np.append(-fit, 1) @ t) for t in tables]
+    fit, lever = np.linalg.solve(products[:-1, :-1], np.array([products[:-1, -1], mix]).T).T
+    return [mix @ fit + (lever @ t[:-1]) * (t[-1] - fit @ t[:-1]) for t in tables]
 
 
 def corrected_regression(
@@ -82,7 +91,7 @@ def corrected_regression(
     labels, known, guessed = _columns(gold, names)
     weights, rows = gold.weights, len(gold.weights)
     sampled = np.flatnonzero(weights)
-    weight, known = weights[sampled], known[:, sampled]
+    weight = weights[sampled]
     scale = np.abs(known[:-1]).max(1, keepdims=True).clip(1e-300)
     if len(sampled) < 15 * len(labels) or np.linalg.matrix_rank(known[:-1] / scale) < len(labels):
         raise InputError(
@@ -90,7 +99,8 @@ def corrected_regression(
             "rows, and no term may be constant there or follow from the others. Drop some terms."
         )
     centre = np.append(0, known[1:].mean(1))
-    known, guessed = known - centre[:, None], guessed - centre[:, None]
+    known -= centre[:, None]
+    guessed -= centre[:, None]
     both, mixes = guessed[:, sampled], np.eye(len(labels))
     mixes[0] -= centre[:-1]  # the constant belongs at the columns' own zero
     by_gold = (known * weight) @ known.T / rows
