@@ -73,11 +73,13 @@ def hidden_confounder(data):
     import statsmodels.api as sm
     from sensemakr import Sensemakr
 
-    design = sm.add_constant(data.drop(columns="y").astype(float))
-    confounders = list(data.columns.drop(["t", "y"]))
+    design = data.drop(columns="y").astype(float).assign(Intercept=1.0)
+    confounders = list(data.columns[:5])
 
     def with_sensemakr():
-        report = Sensemakr(sm.OLS(data["y"], design).fit(), "t", benchmark_covariates=confounders)
+        fit = sm.OLS(data["y"], design).fit()
+        # At full strength these benchmarks pass a share of 1, on which PySensemakr fails.
+        report = Sensemakr(fit, "t", benchmark_covariates=confounders, kd=0.25)
         return np.ravel(report.sensitivity_stats["rv_q"])[0]
 
     return {"PySensemakr": with_sensemakr}

@@ -79,8 +79,8 @@ def beside_dowhy(rows: int) -> None:
         row(f"`estimate_effect`, {method}", f"{rows:,} rows", mine, "DoWhy", theirs, accuracy)
 
 
-def with_curves(data: pd.DataFrame) -> pd.DataFrame:
-    curved = pd.DataFrame(curved_design(data[CONFOUNDERS], 120)).add_prefix("x")
+def with_curves(data: pd.DataFrame, budget: int = 120) -> pd.DataFrame:
+    curved = pd.DataFrame(curved_design(data[CONFOUNDERS], budget)).add_prefix("x")
     return curved.join(data[["t", "y"]])
 
 

@@ -2,7 +2,7 @@
 
 Each estimator stands beside the fastest of its peers that give an interval: ivmodels, linearmodels and pyfixest for instruments, with three covariates; diff-diff and pyfixest for panels; rdrobust and its Rust port at a cutoff, each choosing its own bandwidth. pysyncon fits the placebo units too, but gives no interval. The peers' bandwidths, time-series models and two-way fixed effects differ from causalnb's, and so do their answers.
 
-DoWhy's instrumental estimator takes no covariates, and has an interval only from a bootstrap. So its row has no covariates on either side, and 200 draws for DoWhy, timed on 40 and scaled.
+DoWhy's instrumental estimator takes no covariates, and has an interval only from a bootstrap. So its row has no covariates on either side, and 200 draws for DoWhy, timed on 40 and scaled. On a few thousand rows, `regression_discontinuity` is near or under 2x: its time is the fixed cost of a few hundred small NumPy and pandas calls, where the peer is compiled.
 """
 
 from functools import partial

@@ -2,7 +2,7 @@
 
 The tables have five confounders, and the learners are linear. `refute` runs 100 simulations each of the placebo, the random common cause and the subsets; DoWhy is timed on 10 and scaled. A placebo should be zero. For ipw, stratify and matching, DoWhy reuses the propensities of the original fit, which is less work and moves ipw's placebo; we have not traced why its placebo for aipw is off. It matches on that one score, where causalnb matches on all five confounders.
 
-`balance` stands beside the same standardised differences in pandas, from the same propensities, without the limits that chance could reach. `sensitivity` stands beside PySensemakr with each confounder as a benchmark. That fits one straight regression, where causalnb fits curves and products, so their robustness values differ a little.
+`balance` stands beside the same standardised differences and limits in pandas, from the same propensities. `sensitivity` stands beside PySensemakr with each confounder as a benchmark. Its regression is given the curves and products that causalnb fits, ready made; on a long table, a straight regression alone is faster than either.
 """
 
 from functools import partial
@@ -10,7 +10,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from effect_peers import PEERS
-from effect_speed import CONFOUNDERS, DOWHY_NAMES, GRAPH, dowhy_fit, table
+from effect_speed import CONFOUNDERS, DOWHY_NAMES, GRAPH, dowhy_fit, table, with_curves
+from scipy import stats
 from table_peers import fastest_peers
 from timing import compare, measure, row, section
 
@@ -57,7 +58,11 @@ def plain_balance(data: pd.DataFrame, chance: pd.Series) -> pd.DataFrame:
     treated, control, chance = terms[t], terms[~t], chance.to_numpy()
     after = np.average(treated, 0, 1 / chance[t]) - np.average(control, 0, 1 / (1 - chance[~t]))
     gaps = pd.DataFrame({"before": treated.mean() - control.mean(), "after": after})
-    return gaps.div(np.sqrt((treated.var() + control.var()) / 2), axis=0)
+    weights = 1 / np.where(t, chance, 1 - chance)
+    shares = weights / np.where(t, weights[t].sum(), weights[~t].sum())
+    noise = np.sqrt(shares**2 @ (terms - terms.mean()) ** 2) / terms.std()
+    limit = (stats.t.ppf(1 - 0.005 / len(noise), len(data) - 1) * noise).clip(lower=0.1)
+    return gaps.div(np.sqrt((treated.var() + control.var()) / 2), axis=0).assign(limit=limit)
 
 
 def reports(tables: list[pd.DataFrame]) -> None:
@@ -71,7 +76,9 @@ def reports(tables: list[pd.DataFrame]) -> None:
             lambda mine, theirs: f"within {(mine.table - theirs).abs().max().max():.0e}",
         )
     peers = fastest_peers(
-        PEERS, "effect_peers.py", [("hidden_confounder", data) for data in tables]
+        PEERS,
+        "effect_peers.py",
+        [("hidden_confounder", with_curves(data, min(len(data) // 30, 80))) for data in tables],
     )
     for estimate, (name, theirs) in zip(estimates, peers, strict=True):
         mine = measure(partial(sensitivity, estimate))

@@ -1105,6 +1105,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'causalnb/foundations/designs.py'),
                                               'causalnb.foundations.designs._terms': ( 'foundations/designs.html#_terms',
                                                                                        'causalnb/foundations/designs.py'),
+                                              'causalnb.foundations.designs._waves': ( 'foundations/designs.html#_waves',
+                                                                                       'causalnb/foundations/designs.py'),
                                               'causalnb.foundations.designs.cells': ( 'foundations/designs.html#cells',
                                                                                       'causalnb/foundations/designs.py'),
                                               'causalnb.foundations.designs.curved_design': ( 'foundations/designs.html#curved_design',

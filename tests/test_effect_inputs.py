@@ -8,7 +8,8 @@ from scipy.special import expit
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
-from causalnb import SCM, InputError, OverlapError, estimate_effect
+from causalnb import SCM, InputError, OverlapError, balance, estimate_effect
+from causalnb.foundations.designs import curved_design
 from causalnb.worlds.scm import Choice, Coin, Normal
 from causalnb.worlds.tables import hint_world
 
@@ -262,3 +263,34 @@ def test_the_att_runs_on_a_few_trainees_among_many_respondents(seed):
     assert on_trainees.ci[0] < 1794 < on_trainees.ci[1]  # the experiment's answer
     with pytest.raises(OverlapError):
         on_trainees.refit(jobs, target="ate")
+
+
+def test_waves_are_cosines_of_the_ranks_with_ties_averaged():
+    column = pd.Series(np.random.default_rng(0).integers(40, size=300), dtype=float)
+    waves = np.cos(np.pi * np.outer(column.rank(pct=True), range(1, 9)))
+    design = curved_design(column.to_frame(), 10, constant=True)
+    assert (design[:, 0] == 1).all()
+    assert design[:, 3:] == pytest.approx((waves - waves.mean(0)) / waves.std(0))
+
+
+def test_blocks_of_rows_and_batches_of_folds_leave_the_blend_as_it_is(monkeypatch):
+    z, luck, noise = np.random.default_rng(0).normal(size=(3, 2000))
+    data = pd.DataFrame({"z": z, "t": z + 2 * luck > 0, "y": z**2 + noise})
+    whole = estimate_effect(data, "t", "y", confounders="z")
+    monkeypatch.setattr("causalnb.foundations.linear._BLOCK_ROWS", 300)
+    monkeypatch.setattr("causalnb.foundations.cross_fitting._BATCH_CELLS", 4000)
+    assert whole.refit(data).interval == pytest.approx(whole.interval, abs=1e-4)
+
+
+@pytest.mark.parametrize(("factor", "cause"), [(1e200, "too large"), (1j, "complex")])
+def test_a_confounder_that_arithmetic_would_lose_is_refused(factor, cause):
+    data = pd.DataFrame({"z": factor * np.arange(40), "t": np.arange(40) % 2, "y": np.arange(40)})
+    with pytest.raises(InputError, match=cause):
+        estimate_effect(data, "t", "y", confounders="z")
+
+
+def test_balance_keeps_columns_whose_names_read_alike():
+    a, b, t, y = np.random.default_rng(0).integers(2, size=(4, 200))
+    data = pd.DataFrame({1: a, "1": b, "t": t, "y": y})
+    fit = estimate_effect(data, "t", "y", confounders=[1, "1"], learner="linear")
+    assert list(balance(fit).table.index) == ["1", "1"]

@@ -111,18 +111,19 @@ class Balance:
         return figure
 
 # %% ../../nbs/foundations/balance.ipynb #c01cd1a4
-def _terms(confounders: pd.DataFrame) -> dict[str, Array]:
-    terms: dict[str, Array] = {}
+def _terms(confounders: pd.DataFrame) -> list[tuple[str, Array]]:
+    terms: list[tuple[str, Array]] = []  # not a dict, since two names may read alike
     for name, column in confounders.items():
         if column.dtype == "category":
-            terms |= {
-                f"{name} = {label}": (column == label).to_numpy(float) for label in column.unique()
-            }
+            terms += [
+                (f"{name} = {label}", (column == label).to_numpy(float))
+                for label in column.unique()
+            ]
             continue
-        terms[str(name)] = values = column.to_numpy(float)
+        terms.append((str(name), values := column.to_numpy(float)))
         if not is_discrete(column):
-            terms[f"{name} (spread)"] = (values - values.mean()) ** 2
-    return {name: values for name, values in terms.items() if np.ptp(values)}
+            terms.append((f"{name} (spread)", (values - values.mean()) ** 2))
+    return [(name, values) for name, values in terms if np.ptp(values)]
 
 
 def _limits(values: Array, treated: Array, weights: Array, cluster: Array | None) -> Array:
@@ -140,7 +141,7 @@ def _limits(values: Array, treated: Array, weights: Array, cluster: Array | None
 def _balance(rows: Adjusted) -> Balance:
     treated, fitted, terms = rows.treatment == 1, chances(rows), _terms(rows.confounders)
     weights = (fitted if rows.on_treated else 1) / np.where(treated, fitted, 1 - fitted)
-    values = np.reshape(list(terms.values()), (len(terms), len(treated))).T
+    values = np.reshape([term for _, term in terms], (len(terms), len(treated))).T
     both = np.array([np.ones(len(treated)), weights])
     before, after = standardised_differences(values, treated, both)
     differences = {
@@ -150,7 +151,7 @@ def _balance(rows: Adjusted) -> Balance:
     }
     no_control, no_treated = 1 - fitted < (~treated).mean() / 10, fitted < treated.mean() / 10
     return Balance(
-        pd.DataFrame(differences, index=list(terms)),
+        pd.DataFrame(differences, index=[name for name, _ in terms]),
         {"control": effective_size(weights[~treated]), "treated": effective_size(weights[treated])},
         float((no_control[treated] if rows.on_treated else no_control | no_treated).mean()),
     )
@@ -187,9 +188,10 @@ def balance_findings(rows: Adjusted) -> dict[str, Finding]:
     findings = {"overlap": Finding(report.stranded, report.stranded <= 0.05, overlap)}
     if len(report.table):
         table = report.table.abs()
-        before, after, limit = table.loc[worst := (table["after"] / table["limit"]).idxmax()]
+        worst = table.iloc[(table["after"] / table["limit"]).argmax()]
+        before, after, limit = worst
         verdict = (
-            f"The arms are least alike in {worst}: {before:.2f} standard deviations apart before "
+            f"The arms are least alike in {worst.name}: {before:.2f} standard deviations apart before "
             f"weighting, and {after:.2f} after (the most to pass is {limit:.2f})."
         )
         findings["balance"] = Finding(after, bool(after <= limit), verdict)

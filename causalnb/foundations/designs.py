@@ -7,8 +7,7 @@ __all__ = ['is_discrete', 'cells', 'straight_design', 'curved_design']
 
 # %% ../../nbs/foundations/designs.ipynb #a9bcec55
 from collections.abc import Iterable, Iterator
-from functools import cache
-from itertools import chain, combinations
+from itertools import chain, combinations, islice
 
 import numpy as np
 import pandas as pd
@@ -53,6 +52,17 @@ def _terms(column: pd.Series) -> list[Array]:
     return _indicators(column) if column.dtype == "category" else [column.to_numpy(float)]
 
 
+def _waves(column: pd.Series) -> Iterator[Array]:
+    """cos(k pi r) for k = 1, 2, ..., where r is the mean rank of a row's value, as a share."""
+    _, places, ties = np.unique(column.to_numpy(), return_inverse=True, return_counts=True)
+    first = np.cos(np.pi * (ties.cumsum() - (ties - 1) / 2) / len(column))[places]
+    del places, ties, _
+    previous, wave = np.ones(1), first
+    while True:  # Chebyshev's recurrence, which is far cheaper than a cosine
+        yield wave
+        previous, wave = wave, 2 * first * wave - previous
+
+
 def straight_design(table: pd.DataFrame) -> Array:
     """Standardised numbers and indicators of labels: `[rows, terms]`, with no constant."""
     terms = [term for _, column in table.items() for term in _terms(column)]
@@ -72,22 +82,18 @@ def curved_design(table: pd.DataFrame, budget: int, constant: bool = False) -> A
     smooth = [(c, b[0]) for c, b in zip(columns, blocks, strict=True) if not is_discrete(c)]
     graded = [c for c in columns if c.dtype != "category" and is_discrete(c)]
     steps = [term for column in graded for term in _indicators(column)[1:]]
+    sources = [_waves(column) for column, _ in smooth]
 
-    @cache
-    def angles() -> list[Array]:
-        return [np.pi * column.rank(pct=True).to_numpy() for column, _ in smooth]
-
-    def waves(lowest: int) -> Iterator[Array]:
-        for angle in angles():
-            yield from (np.cos(frequency * angle) for frequency in (lowest, lowest + 1))
+    def waves() -> tuple[int, Iterator[Array]]:
+        return 2 * len(sources), (wave for source in sources for wave in islice(source, 2))
 
     pairs = list(combinations(blocks, 2))
     offers: list[tuple[int, Iterable[Array]]] = [
         (len(smooth), (scaled**2 for _, scaled in smooth)),
         (len(steps), steps),
-        (2 * len(smooth), waves(1)),
+        waves(),
         (sum(len(a) * len(b) for a, b in pairs), (x * y for a, b in pairs for x in a for y in b)),
-        *((2 * len(smooth), waves(lowest)) for lowest in (3, 5, 7)),
+        *(waves() for _ in range(3)),
     ]
     taken: list[Iterable[Array]] = list(blocks)
     size = sum(map(len, blocks))

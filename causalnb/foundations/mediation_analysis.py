@@ -175,6 +175,8 @@ def _analyse(
     curved, rows = asked.learner != "linear", len(study.outcome)
     z, both = mediation_terms(study, held, curved)
     outer, inner = (LeastSquares(study, terms, asked.interaction, curved) for terms in (z, both))
+    values, influence = _least_squares(study, inner, outer), influences(study, inner, outer)
+    del outer, inner  # on a long table, they are as large as the learners
     learners: list[Learner] = [Linear(both.design[:rows]), Linear(z.design)]
     if asked.custom:
         features = pd.concat([study.mediators, study.confounders], axis=1)
@@ -182,7 +184,6 @@ def _analyse(
     if not asked.extrapolate:
         check_mediator_overlap(study, learners[0], learners[1], weighted=asked.custom)
         check_held(study, held)
-    values, influence = _least_squares(study, inner, outer), influences(study, inner, outer)
     design = ("curved design" if curved else "linear") + (
         "" if asked.interaction else ", no interaction"
     )
