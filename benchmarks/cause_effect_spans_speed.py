@@ -5,6 +5,7 @@ The plain tagger is torch's LSTM and pytorch-crf over the same frozen MiniLM, wi
 Prediction is under 2x because both sides run the same encoder, and pairing two spans because it costs a few array operations where the search has nothing to try. The rules and the scores do more than their plain versions: they rule out denials and other senses, follow chains and lists, and check every offset.
 """
 
+import gc
 import importlib
 import re
 import sys
@@ -290,6 +291,7 @@ if __name__ == "__main__":
     # pytorch-crf is one file with no requirements, so it runs on our own torch.
     sys.path += map(str, peer_python(["pytorch-crf==0.7.2"]).parents[1].glob("lib/*/site-packages"))
     peer = importlib.import_module("torchcrf").CRF
+    gc.freeze()  # or a sweep of torch's objects is charged to whichever call it falls in
     section(__doc__)
     for count, longest in [(16, 30), (16, 120), (2000, 30)]:
         fields(peer, count, longest)

@@ -2,9 +2,10 @@
 
 The transformers version is `AutoModelForTokenClassification` on the same frozen MiniLM, with the same precision, candidates, steps and batch size. It predicts through the token-classification pipeline, and hides words with a hook, without intervals. Its time for the larger fits is ten times its time for a tenth of the sentences and steps. neraug and displaCy check no spans, and neraug drops no repeats.
 
-Prediction and `entity_effects` are under 2x in bfloat16, because both sides spend nine tenths of their time in the same encoder. `Highlights` spends most of its time checking the spans.
+Prediction and `entity_effects` are under 2x because both sides spend most of their time in the same encoder. `Highlights` also checks its spans.
 """
 
+import gc
 from copy import deepcopy
 from functools import partial
 
@@ -168,6 +169,7 @@ def effects(tagger, plain, rows):
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    gc.freeze()  # or a sweep of torch's objects is charged to whichever call it falls in
     section(__doc__)
     swaps_and_marks(corpora := [news(500, 20), news(10_000, 21)])
     for corpus in corpora:

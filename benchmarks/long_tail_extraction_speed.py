@@ -2,9 +2,10 @@
 
 The sentences are the English Web Treebank's, and the entities are its proper nouns. CFIE's own code needs CUDA and does not install as a package. So the plain version is the same network on torch's bidirectional GRU, trained on shuffled batches of 32 sentences, which runs each sentence's counterfactual passes as one batch. It shares our word vectors, and both start with an empty cache. spaCy trains its small tagger and parser for the same epochs, and pyconll is also made to find each word's offsets.
 
-`fit` and `predict` are under 2x where the word vectors, which both sides compute, take most of the time. `TreeParser` runs a pretrained transformer on every distinct word, and spaCy looks words up in a hash table. `read_conllu` spends a third of its time checking that each tree is one.
+`fit` and `predict` are under 2x where the word vectors, which both sides compute, take most of the time. To parse, `TreeParser` runs a pretrained transformer on every distinct word, where spaCy looks words up in a hash table. `read_conllu` also checks the ids, and that the heads form a tree.
 """
 
+import gc
 from functools import partial
 from io import BytesIO
 
@@ -224,6 +225,7 @@ def drawing(tree: Tree) -> None:
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
+    gc.freeze()  # or a sweep of torch's objects is charged to whichever call it falls in
     section(__doc__)
     treebank = datasets.load("ud-english-ewt")
     dev, test = as_trees(treebank["dev"]), as_trees(treebank["test"])

@@ -7,7 +7,8 @@ __all__ = ['Highlights']
 
 # %% ../../nbs/language/highlights.ipynb #cb91f0f4
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
 from html import escape
 
 from ..core.errors import require_aligned
@@ -17,10 +18,15 @@ from .spans import Annotations, check_spans, check_texts
 _TINTS = ["#d5e9f5", "#d3eee4", "#fbe3d4", "#f3dcea", "#f8f2c4", "#e2e0f7", "#e4e4e4"]
 
 
-def _mark(text: str, label: object) -> str:
+@lru_cache(maxsize=1000, typed=True)
+def _tags(label: Hashable) -> tuple[str, str]:
     tint = _TINTS[zlib.crc32(ascii(label).encode()) % len(_TINTS)]
     style = f"background:{tint};color:#1a1a1a;padding:1px 4px;border-radius:3px"
-    return f"<mark style='{style}'>{escape(text)} <small><i>{escape(str(label))}</i></small></mark>"
+    return f"<mark style='{style}'>", f" <small><i>{escape(str(label))}</i></small></mark>"
+
+
+def _mark(text: str, label: Hashable) -> str:
+    return escape(text).join(_tags(label))
 
 
 class Highlights:
@@ -32,7 +38,7 @@ class Highlights:
         self.spans = check_spans(self.texts, spans)
 
     def _lines(
-        self, outside: Callable[[str], str], inside: Callable[[str, object], str]
+        self, outside: Callable[[str], str], inside: Callable[[str, Hashable], str]
     ) -> list[str]:
         lines = []
         for text, spans in zip(self.texts, self.spans, strict=True):

@@ -15,7 +15,7 @@ import regex
 
 from ..core.errors import InputError
 from ..language.connectives import MAX_SENTENCE
-from ..language.spans import check_span
+from ..language.spans import check_span, is_list
 
 # %% ../../nbs/text/claim_inputs.ipynb #ade5cc9b
 Range: TypeAlias = tuple[int, int]
@@ -60,7 +60,7 @@ def check_pairs(texts: Sequence[str], pairs: Pairs) -> list[list[Link]]:
         raise InputError(f"There are {len(texts):,} texts, but {len(rows):,} lists of pairs.")
     checked = []
     for row, (text, items) in enumerate(zip(texts, rows, strict=True)):
-        if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+        if not is_list(items):
             raise InputError(f"Row {row}: give a list of pairs, or [] for none, not {items!r:.60}.")
         checked.append(sorted({_as_link(item, text, row) for item in items}))
     return checked

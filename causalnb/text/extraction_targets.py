@@ -16,7 +16,7 @@ from scipy import sparse
 
 from ..core.errors import InputError
 from ..language.recurrent import Indices, runs, starts_of
-from ..language.spans import Span, check_span, from_bio, overlapping, to_bio
+from ..language.spans import Span, check_span, from_bio, is_list, overlapping, to_bio
 from ..language.trees import Tree
 
 # %% ../../nbs/text/extraction_targets.ipynb #41c8216f
@@ -59,7 +59,7 @@ def check_relations(
         raise InputError(f"Give a list of pairs of spans for each of the {len(trees):,} texts.")
     checked = []
     for row, (tree, items) in enumerate(zip(trees, rows, strict=True)):
-        if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+        if not is_list(items):
             raise InputError(f"Row {row}: give a list of pairs, or [] for none, not {items!r}.")
         try:
             checked.append([_as_relation(item, tree, labelled) for item in items])
