@@ -2,7 +2,7 @@
 
 e-CARE's own scripts do not run on its published files, so these are plain versions, on its questions. They use transformers in float32, with our models and trained layers, and like ours train without dropout. We train and choose in bfloat16 where the processor has it, with an empty cache. The explainer answers after the larger of its two short fits.
 
-WHY
+A fit of a few steps also pays for a digest of the model, a copy of it and writing the cache. Beyond that, both sides make the same passes through the network, and bfloat16 helps T5 less than it helps the chooser. `explain` makes the passes that `generate` does, less those for texts that have ended. On a hundred texts, the scores mostly pay for setting up their arrays, and `score_explanations` applies sacreBLEU's formula to each row, as the plain version does.
 """
 
 import re
@@ -29,6 +29,8 @@ from causalnb.generation.link_network import load_reader
 from causalnb.generation.questions import read_questions
 from causalnb.language.decoding import load_writer
 from causalnb.language.stems import lower_words, stem
+
+WORD = re.compile(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+")  # a Chinese character is a word
 
 
 def plain_scores(network, tokenizer, questions):
@@ -60,7 +62,7 @@ def choosing(questions):
     model, unseen = load_reader(CausalChooser().model, "cpu"), questions[-16:]
     chooser = CausalChooser(model, epochs=0).fit(questions[:1])
     chooser.predict(questions[:2]), choose_plainly(model, questions[:2])  # sets up the kernels
-    for size, timed in [(8, 8), (320, 48)]:
+    for size, timed in [(8, 8), (320, 32)]:
         ours = measure(partial(chooser.predict, questions[:size]), warm_up=False)
         plain = measure(partial(choose_plainly, model, questions[:timed]), warm_up=False)
         beside = "batches of 16" + f", scaled from {timed}" * (timed < size)
@@ -79,7 +81,7 @@ def choosing(questions):
         found = [-np.log(each[range(len(unseen)), unseen["label"]]).mean() for each in chances]
         return "held-out loss {:.2f} and {:.2f}".format(*found)
 
-    for size in (16, 96):
+    for size in (16, 64):
         ours = cold(partial(CausalChooser(model, epochs=1).fit, questions[:size]))
         peers = {"AdamW on shuffled batches": partial(train_plainly, model, questions[:size])}
         compare("`CausalChooser` fit", f"{size} questions", ours, peers, losses, warm_up=False)
@@ -92,7 +94,7 @@ def prompts_and_targets(facts):
 def explaining(facts):
     explainer = CausalExplainer(load_writer(CausalExplainer().model, "cpu"), epochs=1)
     generate(explainer.model, ["Hello."], 2)  # sets up the kernels
-    for size in (16, 128):
+    for size in (16, 80):
         compare_fits(
             "`CausalExplainer` fit",
             f"{size} explanations",
@@ -125,7 +127,7 @@ def ceq_plainly(known, floor, table):
 def score_plainly(explanations, references):
     metric, rows = BLEU(tokenize="none", effective_order=True), []
     for pair in zip(explanations, references, strict=True):
-        a, b = (re.findall(r"\w+", text.lower()) for text in pair)
+        a, b = (WORD.findall(text.lower()) for text in pair)
         bleu = metric.sentence_score(" ".join(a), [" ".join(b)]).score
         rows.append((bleu, 200 * LCSseq.similarity(a, b) / (len(a) + len(b)), 100 * (a == b)))
     return rows

@@ -2,7 +2,7 @@
 
 COPT's authors' code needs Python 2, so `fit` stands beside a plain COPT loop on `generate`, with the same networks and losses. Both start from cached maximum-likelihood weights, and the discriminator takes three steps for each of the policy's. The dialogues are from the advice world. The texts that are scored and compared are made of random words.
 
-WHY
+`fit` misses 2x because both sides take the same steps of the discriminator and of the policy, and only the writing differs. The LSTM's replies are a few words long, so `predict` saves little by dropping those that have ended. `drop_overlaps` spends most of its time on cutting the texts into words and looking each up.
 """
 
 import os
@@ -23,6 +23,7 @@ from causalnb import DialogueGenerator, drop_overlaps, plot_rewards, reward_tabl
 from causalnb.generation.adversarial import new_discriminator
 from causalnb.generation.dialogue import policy_loss, regs_loss
 from causalnb.generation.reply_tokens import reply_rows
+from causalnb.generation.speakers import is_blank
 from causalnb.generation.token_batches import padded, with_mask
 from causalnb.worlds.advice import sample_advice
 
@@ -79,8 +80,9 @@ def plain_copt(start, data, steps, warm_up, rate):
 
 def plain_replies(speaker, histories):
     (network, tokenizer), prompts, found = speaker.target_, speaker.prompts(histories), []
-    for at in range(0, len(prompts), speaker.batch_size):
-        batch = padded(prompts[at : at + speaker.batch_size], network.device)
+    size = speaker.batch_size * (8 if is_blank(speaker.model) else 1)  # as ours
+    for at in range(0, len(prompts), size):
+        batch = padded(prompts[at : at + size], network.device)
         tokens = write(network, batch, speaker.max_tokens, num_beams=5, min_new_tokens=1)
         found += tokenizer.batch_decode(tokens.clamp(min=0), skip_special_tokens=True)
     return found
@@ -100,7 +102,7 @@ def speaking(label, dialogues, steps, rate, asked, **options):
     fit(0).predict([["hello"]])  # fills the cache, and sets up the kernels
     compare(
         "`DialogueGenerator` fit",
-        f"{label}, {dialogues:,} dialogues, {steps} steps",
+        f"{label}, {dialogues:,} dialogues, {steps} step" + "s" * (steps > 1),
         lambda: fit(steps).rewards_["counterfactual"].mean(),
         {"COPT on `generate`": lambda: plain_copt(fit(0), data, steps, 2 * steps, rate)},
         "replays earn {:.2f} and {:.2f}".format,
@@ -166,9 +168,9 @@ if __name__ == "__main__":
     with TemporaryDirectory() as os.environ["CAUSALNB_CACHE"]:
         DialogueGenerator("blank-lstm", epochs=1, steps=1, warm_up=1).fit([["a", "b"]])
         speaking("LSTM", 200, 10, 1e-4, 20, model="blank-lstm")
-        speaking("LSTM", 5000, 50, 1e-4, 2000, model="blank-lstm", epochs=1)
+        speaking("LSTM", 5000, 25, 1e-4, 2000, model="blank-lstm", epochs=1)
         settings = {"epochs": 1, "layers": 2, "batch_size": 8}
-        speaking("flan-t5-small", 32, 2, 1e-5, 24, model="google/flan-t5-small", **settings)
+        speaking("flan-t5-small", 16, 1, 1e-5, 24, model="google/flan-t5-small", **settings)
     for size in (100, 20_000):
         texts = chatter(size, 1), chatter(size, 1)[: size // 2] + chatter(size // 2, 2)
         peers = {"sacreBLEU and sets": partial(plain_scores, *texts)}

@@ -2,7 +2,7 @@
 
 CausalBank's authors released no code for these steps, so the plain versions share our rules, stems and constrained search. The texts are IMDb reviews, and the pairs are e-CARE's and WikiWhy's. Both sides stem each word afresh, and keep its spellings. The writer is flan-t5-small, with the same layers and dropout on both sides. The plain versions run networks in float32, while we train and encode in bfloat16 where the processor has it, with an empty cache.
 
-WHY
+Mining spends most of its time on the rules, and a graph of short pairs on filtering and stemming each distinct word: both sides must do those. A fit of one step also pays for a digest of the model, copies of it and writing the cache, and `score_answers` for the digest.
 """
 
 from collections import Counter
@@ -133,7 +133,7 @@ def best_found(table, answers):
 def writing(pairs):
     generator = CauseEffectGenerator(load_writer(CauseEffectGenerator().model, "cpu"))
     fit_plainly(generator, pairs[:1])  # sets up the kernels
-    for size in (16, 160):
+    for size in (16, 96):
         calls = (partial(call, generator, pairs[:size]) for call in (fit, fit_plainly))
         unseen = prompts_and_targets(pairs[-16:], "cause")
         compare_fits("`CauseEffectGenerator` fit", f"{size} pairs", *calls, *unseen)
@@ -162,7 +162,7 @@ def score_plainly(encoder, texts, answers):
 
 def scoring(pairs):
     encoder = load_model(ENCODER, "text", "cpu", torch.float32)
-    for size in (10, 300):
+    for size in (10, 200):
         given = (
             list(pairs["effect"][:size]),
             np.reshape([*pairs["cause"][: 3 * size]], (-1, 3)).tolist(),

@@ -1,8 +1,8 @@
 """Explaining stories
 
-GLUCOSE's own scripts need Google Cloud, so these are plain versions, on GLUCOSE's stories. The writer is flan-t5-small. It answers after the larger of the two short fits, with at most 64 tokens. The plain versions run networks in float32, while we train and encode in bfloat16 where the processor has it, with an empty cache. Our scores include their bootstrap intervals, and the plain ones have none.
+GLUCOSE's own scripts need Google Cloud, so these are plain versions, on GLUCOSE's stories. The writer is flan-t5-small. It answers after the larger of the two short fits, with at most 48 tokens. The plain versions run networks in float32, while we train and encode in bfloat16 where the processor has it, with an empty cache. Our scores include their bootstrap intervals, and the plain ones have none.
 
-WHY
+`fit` and `predict` make the same passes through the network as the plain versions, less those for answers that have ended, and a fit this short also pays for a digest of the model, a copy of it and writing the cache. `parse_rule` is little more than the `str.split` that it stands beside. On a few stories, `score_rules` and `story_graph` mostly pay for the encoder's digest and the bootstrap.
 """
 
 from functools import partial
@@ -17,7 +17,7 @@ from timing import cold, compare, same, section
 from causalnb import DIMENSIONS, StoryExplainer, datasets, parse_rule, score_rules, story_graph
 from causalnb.core.models import load_model
 from causalnb.generation.rule_tables import read_questions
-from causalnb.generation.rules import CONNECTIVES
+from causalnb.generation.rules import CONNECTIVES, Rule
 from causalnb.generation.story_explainer import training_pairs
 from causalnb.generation.story_explanations import rule_prompt
 from causalnb.generation.story_graphs import SIMILARITY_MODEL, THRESHOLD
@@ -44,13 +44,13 @@ def write_plainly(explainer, table):
 
 
 def writing(training, key):
-    explainer = StoryExplainer(load_writer(StoryExplainer().model, "cpu"), max_new_tokens=64)
+    explainer = StoryExplainer(load_writer(StoryExplainer().model, "cpu"), max_new_tokens=48)
     unseen = training_pairs(training[-4:])
     generate(explainer.model, ["Hello."], 2)  # sets up the kernels
-    for size in (8, 48):
+    for size in (8, 32):
         calls = (partial(call, explainer, training[:size]) for call in (fit, fit_plainly))
         compare_fits("`StoryExplainer` fit", f"{size} rules", *calls, *unseen)
-    for size in (5, 50):
+    for size in (5, 40):
         table = key[key["dimension"].isin(explainer.dimensions_)].sample(size, random_state=4)
         ours, plain = (partial(call, explainer, table) for call in (write, write_plainly))
         given, peers = f"{size} questions", {"`generate`": plain}
@@ -61,7 +61,7 @@ def parse_plainly(text):
     antecedent, connective, consequent = (" ".join(part.split()) for part in text.split(">"))
     if connective not in CONNECTIVES or not (antecedent and consequent):
         raise ValueError(text)
-    return antecedent, connective, consequent
+    return Rule(antecedent, connective, consequent)
 
 
 def other_side(rule, dimension):

@@ -40,10 +40,10 @@ def bleu_counts(texts: Numbered, references: Sequence[int]) -> NDArray[Any]:
     return counts
 
 
-def bleu(counts: list[int], longest: int = 4, effective_order: bool = True) -> float:
+def bleu(counts: Sequence[int], longest: int = 4, effective_order: bool = True) -> float:
     """Smoothed BLEU from 0 to 100, for one row of `bleu_counts` or for the sum of several.
 
     With `effective_order`, a text is not marked down for being too short to have any long runs.
     """
-    given = counts[:longest], counts[4 : 4 + longest], counts[4], counts[8]
+    given = [*counts[:longest]], [*counts[4 : 4 + longest]], counts[4], counts[8]
     return BLEU.compute_bleu(*given, "exp", None, effective_order, longest).score

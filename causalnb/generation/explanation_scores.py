@@ -8,6 +8,7 @@ __all__ = ['ceq', 'score_explanations']
 # %% ../../nbs/generation/explanation_scores.ipynb #4df2046f
 import unicodedata
 from collections.abc import Iterable
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -106,8 +107,9 @@ def score_explanations(explanations: Iterable[str], references: Iterable[str]) -
     if (blank := np.flatnonzero(texts.lengths[size:] == 0)).size:
         raise InputError(f"The references in rows {listing(blank)} have no words.")
     words, counts = texts.rows(), bleu_counts(texts, [1] * size).tolist()
+    score = cache(bleu)  # short sentences often have the same counts
     rows = [
-        (bleu(each), 200 * LCSseq.similarity(a, b) / (len(a) + len(b)), 100.0 * (a == b))
+        (score(tuple(each)), 200 * LCSseq.similarity(a, b) / (len(a) + len(b)), 100.0 * (a == b))
         for each, a, b in zip(counts, words[:size], words[size:], strict=True)
     ]
     indexes = (given.index for given in (explanations, references) if isinstance(given, pd.Series))
