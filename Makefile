@@ -4,7 +4,9 @@ BASE ?= main
 BIN := .venv/bin
 READY := .venv/.ready
 MAINTAIN := $(BIN)/python -m causalnb.course.maintenance
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+# One thread a process, since pytest already fills the cores.
+ONE_THREAD := $(foreach pool,OMP OPENBLAS MKL RAYON,$(pool)_NUM_THREADS=1) TOKENIZERS_PARALLELISM=false
+PYTEST := $(ONE_THREAD) $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: run test test-changed lab setup browser export check results docs bench coverage test-placement test-gpu
 
