@@ -56,6 +56,8 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def in_mode(model: torch.nn.Module, *, training: bool) -> Iterator[None]:
     """Put a model in training or evaluation mode inside the block only."""
+    if training and torch.is_inference_mode_enabled():
+        raise InputError("A network cannot learn inside torch.inference_mode(). Fit it outside.")
     switched = [module for module in model.modules() if module.training != training]
     if switched:  # decoding comes through here for every token
         model.train(training)

@@ -88,7 +88,7 @@ def read_square(
 ) -> tuple[NDArray[np.uint8], tuple[int, int]]:
     """The image stretched to `[pixels, pixels, 3]` bytes, and its own height and width."""
     square = pixels, pixels
-    if isinstance(source, np.ndarray) and (source.shape, source.dtype) == ((*square, 3), np.uint8):
+    if isinstance(source, np.ndarray) and source.shape == (*square, 3) and source.dtype == np.uint8:
         return source, square
     image = _read(source, name)
     return np.asarray(image.resize(square, Image.Resampling.BILINEAR)), (image.height, image.width)

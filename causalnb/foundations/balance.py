@@ -130,12 +130,12 @@ def _limits(values: Array, treated: Array, weights: Array, cluster: Array | None
     """Bounds that all the differences of a randomised experiment keep to, 99 times in 100."""
     shares = weights / np.where(treated, weights[treated].sum(), -weights[~treated].sum())
     parts = values - values.mean(0)
-    spreads = np.sqrt(np.vecdot(parts, parts, axis=0) / len(parts))
+    spreads = np.sqrt(np.vecdot(parts.T, parts.T) / len(parts))
     parts *= shares[:, None]
     if cluster is not None and cluster.max() + 1 < len(cluster):
         parts = pd.DataFrame(parts).groupby(cluster).sum().to_numpy()
     reach = stdtrit(len(parts) - 1, 1 - 0.005 / max(values.shape[1], 1))
-    return np.asarray(np.maximum(0.1, reach * np.sqrt(np.vecdot(parts, parts, axis=0)) / spreads))
+    return np.asarray(np.maximum(0.1, reach * np.sqrt(np.vecdot(parts.T, parts.T)) / spreads))
 
 
 def _balance(rows: Adjusted) -> Balance:

@@ -9,7 +9,7 @@ __all__ = ['MAX_OBSERVED', 'Independence', 'implied_independences', 'check_graph
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -255,14 +255,14 @@ def check_graph(data: pd.DataFrame, graph: GraphSource) -> pd.DataFrame:
         )
     claims = _implied(dag, observed)
     sample = _sample(data, observed)
-    alike, found = defaultdict(list), {}
+    alike, found = defaultdict(list), dict[Any, float]()
     for claim in claims:
         alike[claim.given].append(claim)
     step = max(1, _NUMBERS_AT_ONCE // len(sample.counts))
     groups = [its[i : i + step] for its in alike.values() for i in range(0, len(its), step)]
     for group in progress(groups, "Tests"):
         found.update(zip(group, _p_values(sample, group), strict=True))
-    values = np.array([found[claim] for claim in claims], float)
+    values = np.array([found[claim] for claim in claims], np.float64)
     if claims and np.isnan(values).all():
         raise InputError(
             f"The table's {len(data):,} rows vary too little to test any of the graph's "

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -118,7 +119,10 @@ class Players:
         regs = partial(regs_loss, generator=replies.prefixes)
         self.loss = regs if self.rules.reward == "regs" else partial(stepgan_loss)
         self.weights = [each for each in self.policy.network.parameters() if each.requires_grad]
-        groups = [{"params": self.weights}, {"params": self.discriminator.parameters(), "lr": 2e-3}]
+        groups: list[dict[str, Any]] = [
+            {"params": self.weights},
+            {"params": self.discriminator.parameters(), "lr": 2e-3},
+        ]
         self.optimizer = torch.optim.Adam(groups, self.rules.adversarial_rate, fused=True)
 
     def _descend(self) -> None:

@@ -92,7 +92,7 @@ def _runs(dialogues: list[list[str]]) -> tuple[list[NDArray[Any]], int]:
     owners, distinct = np.divmod(held[np.diff(held, prepend=-1) > 0], bound)
     cuts = np.searchsorted(owners, np.arange(len(dialogues) + 1)).tolist()
     found = [distinct[start:end] for start, end in pairwise(cuts)]
-    for row in np.flatnonzero(texts.lengths < _RUN):
+    for row in np.flatnonzero(texts.lengths < _RUN).tolist():
         whole = texts.numbers[ends[row] - texts.lengths[row] : ends[row]].tolist() or dialogues[row]
         found[row] = np.array([wholes.setdefault(tuple(whole), len(runs) + row)])
     return found, bound

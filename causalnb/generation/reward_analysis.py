@@ -23,7 +23,7 @@ _ROLES = {"human": "truth", "counterfactual": "causal", "sampled": "naive"}
 
 def _numbers(rewards: pd.DataFrame, name: str) -> NDArray[np.float64]:
     with suppress(TypeError, ValueError):
-        values = rewards[name].to_numpy(float)
+        values: NDArray[np.float64] = rewards[name].to_numpy(float)
         if values.ndim == 1 and np.isfinite(values).all():
             return values
     raise InputError(f"There must be one column {name!r}, with a finite number in every row.")

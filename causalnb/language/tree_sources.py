@@ -89,9 +89,9 @@ def _from_conllu(lines: list[str], text: str) -> Tree:
     kept = words.values()
     text = text or "".join(word[1] + " " * (_JOINED not in word[9]) for word in kept).rstrip()
     offsets = locate_words(text, [w[1] if w[1] in text else _as_written(w[1], text) for w in kept])
-    labels = [["" if word[at] == "_" else word[at] for word in kept] for at in (7, 3)]
+    relations, tags = [["" if word[at] == "_" else word[at] for word in kept] for at in (7, 3)]
     entities = [_entity(word[9]) if "NER=" in word[9] else "" for word in kept]
-    return Tree(text, offsets, _kept_heads(words, heads), *labels, entities)
+    return Tree(text, offsets, _kept_heads(words, heads), relations, tags, entities)
 
 # %% ../../nbs/language/tree_sources.ipynb #0854c70a
 def read_conllu(source: str | os.PathLike[str]) -> list[Tree]:

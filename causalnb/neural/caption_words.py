@@ -60,5 +60,5 @@ def number_words(captions: Sequence[Sequence[str]]) -> tuple[list[str], NDArray[
     numbers = {word: number for number, word in enumerate(["", *dict(counts.most_common())])}
     words = np.full((len(captions), 1 + max(map(len, captions))), PADDING, np.int64)
     for row, tokens in zip(words, captions, strict=True):
-        row[: len(tokens) + 1] = [*map(numbers.get, tokens), 0]
+        row[: len(tokens) + 1] = [*map(numbers.__getitem__, tokens), 0]
     return list(numbers), words

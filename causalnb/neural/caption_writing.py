@@ -20,7 +20,11 @@ class _Memory:
     def __init__(
         self, attention: nn.MultiheadAttention, regions: Tensor, padding: Tensor | None = None
     ) -> None:
-        weights = [attention.q_proj_weight, attention.k_proj_weight, attention.v_proj_weight]
+        weights: list[Tensor] = [
+            attention.q_proj_weight,
+            attention.k_proj_weight,
+            attention.v_proj_weight,
+        ]
         if attention.in_proj_weight is not None:
             weights = list(attention.in_proj_weight.chunk(3))
         self.attention = attention

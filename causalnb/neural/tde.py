@@ -67,7 +67,7 @@ class DeconfoundedHead(nn.Module):
         weight = self.weight * (self.tau / self.groups / (lengths + self.gamma))
         if alpha:  # a projection is symmetric, so the weights can lose it in place of every row
             weight = remove_direction(weight, unit_groups(self.direction, self.groups), alpha)
-        return unit_groups(features, self.groups).flatten(-2) @ weight.flatten(1).T
+        return torch.matmul(unit_groups(features, self.groups).flatten(-2), weight.flatten(1).T)
 
     def forward(self, features: Tensor) -> Tensor:
         logits = self.logits(features, 0.0 if self.training else self.alpha)

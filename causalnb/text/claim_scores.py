@@ -42,7 +42,7 @@ def _matched(found: Indices, true: Indices, firsts: Indices, counts: Indices) ->
     """Which found pairs get a true one that they touch, each among its `counts` from `firsts`."""
     rows, columns = np.repeat(np.arange(len(found)), counts), runs(firsts, counts)
     one, other = found[rows], true[columns]
-    near = ((one[..., 0] < other[..., 1]) & (other[..., 0] < one[..., 1])).all(1)
+    near = np.all((one[..., 0] < other[..., 1]) & (other[..., 0] < one[..., 1]), axis=1)
     graph = sparse.csr_array((near[near], (rows[near], columns[near])), (len(found), len(true)))
     return np.asarray(maximum_bipartite_matching(graph, "column") >= 0)
 

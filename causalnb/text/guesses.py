@@ -125,7 +125,9 @@ def _fold_fits(design: Array, codes: Array, weights: Array, penalty: float) -> A
     extra = design.shape[1] + 1
     model = Linear(np.vstack([design, np.eye(extra)[:, 1:]]), penalty)
     counts = np.pad(weights, [(0, 0), (0, extra)])
-    fits = model.log_odds(np.pad(codes == 1, (0, extra)), counts.any(0), counts)[:, -extra:]
+    fits = model.log_odds(np.pad(codes == 1, (0, extra)), np.asarray(counts.any(0)), counts)[
+        :, -extra:
+    ]
     fits[:, 1:] -= fits[:, :1]
     return np.stack([0 * fits, fits], 1)
 

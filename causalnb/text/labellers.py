@@ -11,7 +11,8 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -32,8 +33,12 @@ _LETTERS = rf"[^\W_{_HAN}]+(?:[{_MARKS}]+[^\W_{_HAN}]*)*"
 _TOKEN = re.compile(rf"({_LETTERS}(?:'(?!s\b){_LETTERS})*|\S)(?:(?<=\w)-(?=\w))?")
 
 
+_tokens_of = lru_cache(maxsize=2**14)(_TOKEN.findall)  # no token spans a space
+
+
 def _words(text: str) -> list[str]:
-    return _TOKEN.findall(unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'"))
+    folded = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
+    return list(chain.from_iterable(map(_tokens_of, folded.split())))
 
 
 class WordList:
@@ -44,7 +49,7 @@ class WordList:
     """
 
     def __init__(self, words: Iterable[str]) -> None:
-        if isinstance(words, str | pd.DataFrame):
+        if isinstance(words, str | pd.DataFrame) or not isinstance(words, Iterable):
             raise InputError("Give a list of words, such as ['great', 'well made'].")
         self.words = tuple(words)
         if not self.words or not all(isinstance(w, str) and w.strip() for w in self.words):
@@ -58,7 +63,8 @@ class WordList:
 
     def matches(self, text: str) -> list[str]:
         """The entries that `text` holds, in order, once for each time."""
-        tokens = _words(text)
+        if self._by_first.keys().isdisjoint(tokens := _words(text)):
+            return []
         return [
             word
             for start, token in enumerate(tokens)
@@ -215,7 +221,11 @@ def _text_column(texts: Iterable[str]) -> pd.Series:
     if isinstance(texts, str | pd.DataFrame | Mapping) or not isinstance(texts, Iterable):
         raise InputError(f"Give a list or one column of texts, not a {type(texts).__name__}.")
     column = texts if isinstance(texts, pd.Series) else pd.Series(list(texts), dtype=object)
-    if wrong := [row for row, text in column.items() if not isinstance(text, str)]:
+    if wrong := [
+        row
+        for row, text in zip(column.index, column.tolist(), strict=True)
+        if not isinstance(text, str)
+    ]:
         raise InputError(
             f"{len(wrong):,} of {len(column):,} rows hold no text ({listing(wrong)}). "
             "Drop them, or fill them with an empty string."
@@ -230,7 +240,9 @@ def _asker(
         require_count("batch_size", batch_size)
     if isinstance(labeller, _ModelLabeller):
         return labeller.label_batch, batch_size or 64
-    if batch_size is None or isinstance(labeller, WordList):
+    if isinstance(labeller, WordList):
+        return lambda batch: list(map(labeller, batch)), 1000
+    if batch_size is None:
         return lambda batch: [labeller(batch[0])], 1
 
     def ask(batch: list[str]) -> Sequence[Answer]:

@@ -42,7 +42,11 @@ def _fit_classifier(features: Tensor, labels: Tensor, classes: int) -> tuple[Ten
         fitted.grad = torch.column_stack([of_weight, constant * errors.sum(0)])
         return decay / 2 * weight.square().sum() - (shares * logs.gather(1, own)).sum()
 
-    options = {"tolerance_change": 1e-5, "history_size": 10, "line_search_fn": "strong_wolfe"}
+    options: dict[str, Any] = {
+        "tolerance_change": 1e-5,
+        "history_size": 10,
+        "line_search_fn": "strong_wolfe",
+    }
     torch.optim.LBFGS([fitted], max_iter=200, tolerance_grad=0, **options).step(loss)
     return weight / spread, constant * bias - weight @ centre / spread
 

@@ -176,7 +176,7 @@ def _train_heads(
 
     def loss(_: nn.Module, __: Tensor) -> Tensor:
         batch = Batch.of(weights @ columns, labels, environments)
-        risk = (batch.own @ pooled).sum() + (decays * weights.square()).sum()
+        risk: Tensor = (batch.own @ pooled).sum() + (decays * weights.square()).sum()
         if len(sizes) == 1:
             return risk
         now: Tensor = strengths.minimum(strengths ** min(1, 2 * next(clock) / steps))

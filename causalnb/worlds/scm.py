@@ -71,6 +71,7 @@ class Normal(Formula):
     """A normal variable whose mean is `rule`."""
 
     points = 20
+    sd: float
 
     def __init__(self, rule: Any = 0.0, sd: float = 1.0) -> None:
         super().__init__(rule)
