@@ -8,13 +8,14 @@ import resource
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 from timing import Timing, row, section
 
-from causalnb import estimate_effect
+from causalnb import estimate_effect, estimate_mediation
 
 
 def one_estimate(rows: int, method: str, learner: str) -> None:
@@ -25,8 +26,13 @@ def one_estimate(rows: int, method: str, learner: str) -> None:
     data = pd.DataFrame(z).assign(t=t, y=2 * t + z.sum(1) + random.normal(size=rows))
     draws = 200 if learner == "linear" and method != "matching" else None
     options = {"method": method, "learner": learner, "bootstrap": draws}
+    estimate = partial(estimate_effect, data, "t", "y", **options)
+    if method == "mediation":
+        data["m"] = t + random.normal(size=rows)
+        data["y"] += data["m"] - t
+        estimate = partial(estimate_mediation, data, "t", "y", mediators=["m"], bootstrap=draws)
     start = time.process_time()
-    fit = estimate_effect(data, "t", "y", confounders=range(z.shape[1]), **options)
+    fit = estimate(confounders=range(z.shape[1]))
     seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     answer = f"{fit.value:.3f} [{fit.ci[0]:.3f}, {fit.ci[1]:.3f}]"
@@ -35,7 +41,7 @@ def one_estimate(rows: int, method: str, learner: str) -> None:
 
 def main() -> None:
     section(__doc__)
-    methods = ["stratify", "regression", "ipw", "aipw", "matching"]
+    methods = ["stratify", "regression", "ipw", "aipw", "matching", "mediation"]
     for method, learner in [*((method, "linear") for method in methods), ("aipw", "auto")]:
         for rows in (100_000, 1_000_000):
             printed = subprocess.check_output(
@@ -44,6 +50,7 @@ def main() -> None:
             timing = Timing(*json.loads(printed))
             draws, answer = timing.result
             call = f"`estimate_effect`, {method}, {learner}"
+            call = "`estimate_mediation`" if method == "mediation" else call
             row(call, f"{rows:,} rows, {draws} draws", timing, "", None, answer)
 
 

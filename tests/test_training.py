@@ -204,3 +204,9 @@ def test_a_damaged_checkpoint_or_a_full_disk_costs_only_time(tmp_path):
         (file,) = tmp_path.glob("*.safetensors")
         file.write_bytes(file.read_bytes()[:-9])
         assert same(trainings.with_dropout(), expected)
+
+
+def test_training_in_inference_mode_is_refused_by_name():
+    model, data = nn.Linear(3, 2), [torch.ones(4, 3), torch.arange(4) % 2]
+    with torch.inference_mode(), pytest.raises(InputError, match="inference_mode"):
+        train(model, torch.optim.SGD(model.parameters()), data, epochs=1)
