@@ -2,7 +2,7 @@
 
 KPCE has no package. The plain extractor fine-tunes the whole of the same encoder for two epochs, with two linear pointers, the true topic as its prompt and the same search for a threshold. On the large inputs it is run on a tenth of the texts and scaled up, so its F1 is that of the smaller fit. The plain topics call `SpectralClustering` for each number of topics. The plain scores are loops over sets of case-folded concepts, and the plain patterns are two regular expressions, for English only.
 
-`predict` and `read_entries` spend most of their time in the encoder, which both sides run once over the same tokens. On a hundred entities the scores take about a millisecond, most of it in building SciPy's and pandas's tables.
+A small fit trains its pointers for 200 steps, and the plain version for a dozen. `hearst_concepts` tries seven patterns to the plain two. `predict` and `read_entries` spend most of their time in the encoder, which both sides run once over the same tokens. On a hundred entities the scores take about a millisecond, most of it in building SciPy's and pandas's tables.
 """
 
 import copy

@@ -2,7 +2,7 @@
 
 The method has no package. The plain audit fits `CountVectorizer` and a logistic regression, cuts each top word's contexts with `str.split`, and matches them with scikit-learn's exact neighbours; it computes no standard errors and none of the judge's features. Both sides encode each distinct context once, with MiniLM in bfloat16 where the row says so, and otherwise by a random projection of its word counts. Matching alone is timed on random vectors of MiniLM's width, with the peer run on a tenth of the words and scaled up.
 
-With MiniLM, most of the time is the encoder's on both sides. `WordJudge` is one call of scikit-learn's logistic regression, as its plain version is.
+With MiniLM, most of the time is the encoder's on both sides. Without it, a large audit is mostly the product of every context with every other, which both sides compute, and a small one is mostly pandas building its tables. `WordJudge` is one call of scikit-learn's logistic regression, as its plain version is.
 """
 
 from functools import partial

@@ -9,7 +9,7 @@ from causalnlp import CausalInferenceModel
 from causalnlp.core.causalbert import CausalBertModel
 from timing import measure
 
-BATCH = 32
+BATCH = 16
 
 
 def causalbert(table, tokens, epochs):

@@ -1,8 +1,8 @@
 """Effects of text
 
-Real reviews get a planted effect, confounded by their department. CausalBERT (CausalNLP 0.8.1) is timed on one padded batch of 32 and scaled up, so its error is not measured. Beside `text_effect` it has three epochs and 128 tokens; `w_adjust` and it both get one epoch and 16 tokens. Loading a model is left out, and the cache starts empty. With vectors given, the texts come from the review world, and the plain version is AIPW on five folds of scikit-learn's ridge and logistic regressions. The plain T-boost makes the same seven fits on `CountVectorizer`'s words.
+Real reviews get a planted effect, confounded by their department. CausalBERT (CausalNLP 0.8.1) is timed on one padded batch of 16 and scaled up, so its error is not measured. Beside `text_effect` it has three epochs and 128 tokens; `w_adjust` and it both get one epoch and 16 tokens. Loading a model is left out, and the cache starts empty. With vectors given, the texts come from the review world, and the plain version is AIPW on five folds of scikit-learn's ridge and logistic regressions. The plain T-boost makes the same seven fits on `CountVectorizer`'s words.
 
-CausalNLP's T-learner reads no text with a network and gives no interval; nearly all of a first call to `text_effect` is the encoder. Both sides of `t_boost` spend most of their time in the same fits. Checking the columns is most of `matrix_adjust`.
+CausalNLP's T-learner uses no encoder and gives no interval; nearly all of a first call to `text_effect` is the encoder. With vectors given, the plain version fits three untuned models a fold, while `text_effect` counts the words, tunes four ridge regressions, estimates with and without the text, and gives an interval. Both sides of `t_boost` make the same seven fits.
 """
 
 from functools import partial

@@ -123,7 +123,7 @@ def _with_codes(study: Study, rows: Array, coded: Coded, donors: Array) -> Study
         cluster=np.unique(study.cluster[rows], return_inverse=True)[1],
     )
 
-
+# %% ../../nbs/text/adjustment.ipynb #85a57026
 def adjust_coded(
     study: Study,
     predicted: PredictedOutcomes | None,

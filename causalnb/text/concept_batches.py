@@ -239,7 +239,7 @@ def _likely_spans(network: PromptedPointer, batch: Batch) -> list[list[tuple[int
             spans[text].append((first, last, chance))
     return spans
 
-
+# %% ../../nbs/text/concept_batches.ipynb #8ae3f5a0
 def decode(
     network: PromptedPointer, readings: Sequence[Reading], prompts: Sequence[Reading]
 ) -> list[list[Candidate]]:

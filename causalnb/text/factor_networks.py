@@ -129,7 +129,7 @@ def fit_attention(
 
     _fit(network, lengths, loss, steps, vectors.device, seed)
 
-
+# %% ../../nbs/text/factor_networks.ipynb #72d7837d
 def fit_chains(
     network: ChainNetwork,
     vectors: Tensor,

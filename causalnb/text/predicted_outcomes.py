@@ -126,7 +126,7 @@ class Ridge:
         flat = coefficients.reshape(-1, self.design.shape[1]) @ self.design.T
         return np.asarray(flat.reshape(*coefficients.shape[:2], -1))
 
-
+# %% ../../nbs/text/predicted_outcomes.ipynb #535a9edf
 def own_fold(predictions: Array, folds: Array) -> Array:
     """From `[folds, ..., rows]`, each row's prediction by the fit that left it out."""
     return np.asarray(np.moveaxis(predictions[folds, ..., np.arange(len(folds))], 0, -1))
