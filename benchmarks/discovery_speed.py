@@ -1,6 +1,8 @@
 """Discovery
 
 Random graphs, default settings, the time for one table, and the F1 of the adjacencies. "GES then FCI" is causal-learn's FCI confined to the edges of its GES, its nearest thing to GFCI. pgmpy's searches are slower than causal-learn's. causal-learn's ANM is given at most 500 rows, and its time is scaled in proportion, though it grows faster than that. For the oracle, causal-learn's PC asks networkx about separation.
+
+Under 2x: on a very long table, `discover` also counts each column's distinct values and checks for missing and collinear ones, which causal-learn does not.
 """
 
 import io
