@@ -1,6 +1,6 @@
 """A million rows
 
-`estimate_effect` with five confounders (three for `stratify`) and a true effect of 2. Each case is a new process, and memory is its whole peak, the table and the imports included; the limit is 2 GB. Matching and the default learner take their intervals from a formula. Forcing a bootstrap on the default learner repeats its fit for every draw.
+`estimate_effect` with five confounders (three for `stratify`) and a true effect of 2. Each case is a new process, and memory is its whole peak, the table and the imports included; the limit is 2 GB. Matching, mediation and the default learner take their intervals from a formula. Forcing a bootstrap on the default learner repeats its fit for every draw.
 """
 
 import json
@@ -24,13 +24,13 @@ def one_estimate(rows: int, method: str, learner: str) -> None:
     z = z[:, :3].round().clip(-1, 1) if method == "stratify" else z
     t = random.random(rows) < expit(0.3 * z.sum(1))
     data = pd.DataFrame(z).assign(t=t, y=2 * t + z.sum(1) + random.normal(size=rows))
-    draws = 200 if learner == "linear" and method != "matching" else None
+    draws = 200 if learner == "linear" and method not in ("matching", "mediation") else None
     options = {"method": method, "learner": learner, "bootstrap": draws}
     estimate = partial(estimate_effect, data, "t", "y", **options)
     if method == "mediation":
         data["m"] = t + random.normal(size=rows)
         data["y"] += data["m"] - t
-        estimate = partial(estimate_mediation, data, "t", "y", mediators=["m"], bootstrap=draws)
+        estimate = partial(estimate_mediation, data, "t", "y", "m")
     start = time.process_time()
     fit = estimate(confounders=range(z.shape[1]))
     seconds = time.process_time() - start
