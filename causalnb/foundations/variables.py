@@ -25,7 +25,8 @@ MIN_ROWS = 20
 
 def read_column(column: pd.Series, continuous: bool = False) -> Array:
     """Floats or label codes, from a column that `covariates` has checked."""
-    if (count := column.nunique()) == 1:
+    count = column.iloc[:1000].nunique()  # the first rows usually settle it
+    if (count := count if count > FEW_VALUES else column.nunique()) == 1:
         raise InputError(
             f"Column {column.name!r} is constant, so it can show no dependence. Drop it."
         )
