@@ -61,7 +61,7 @@ def use_style() -> None:
 
 def plain(text: object) -> str:
     """Text that matplotlib will not mistake for mathematics."""
-    return str(text).replace("$", r"\$")
+    return str(text).encode(errors="replace").decode().replace("$", r"\$")  # half an emoji too
 
 # %% ../../nbs/core/style.ipynb #131e0a91
 def plot_intervals(

@@ -57,7 +57,7 @@ def text_effect(
     outcome: Hashable,
     *,
     confounders: Iterable[Hashable] | None = None,
-    coded: Hashable | Iterable[Hashable] | None = None,
+    coded: Iterable[Hashable] | None = None,
     coded_treatment: Hashable | None = None,
     model: Encoder | None = None,
     treated: Any = None,

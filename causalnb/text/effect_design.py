@@ -90,7 +90,7 @@ def read_design(data: pd.DataFrame, arguments: dict[str, Any]) -> Design:
     given = SimpleNamespace(**arguments)
     require_table(data)
     require_count("seed", given.seed, least=0)
-    if not isinstance(given.caught, Real) or not 0 < given.caught <= 1:
+    if not isinstance(given.caught, Real) or not 0 < float(given.caught) <= 1:
         raise InputError(f"caught is a share, above 0 and at most 1, not {given.caught!r}.")
     texts, outcome = text_column(data, given.text), given.outcome
     data, name, labeller = _with_treatment(data, texts, given.treatment)
