@@ -2805,8 +2805,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'causalnb/generation/story_scores.py'),
                                                   'causalnb.generation.story_scores._ratio': ( 'generation/story_scores.html#_ratio',
                                                                                                'causalnb/generation/story_scores.py'),
-                                                  'causalnb.generation.story_scores.harmonic_mean': ( 'generation/story_scores.html#harmonic_mean',
-                                                                                                      'causalnb/generation/story_scores.py'),
                                                   'causalnb.generation.story_scores.story_scores': ( 'generation/story_scores.html#story_scores',
                                                                                                      'causalnb/generation/story_scores.py')},
             'causalnb.generation.story_tuning': { 'causalnb.generation.story_tuning._ending_loss': ( 'generation/story_tuning.html#_ending_loss',

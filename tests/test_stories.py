@@ -13,7 +13,7 @@ from causalnb.generation.drafts import Draft, Nudges
 from causalnb.generation.stories import FEW_SHOT, Story, as_stories, edit_prompt
 from causalnb.generation.story_rewriting import DEFAULT_MODEL, decode, guided_scores, risk_ratios
 from causalnb.generation.story_sampling import position_chances, sample_edits
-from causalnb.generation.story_scores import harmonic_mean, story_scores
+from causalnb.generation.story_scores import story_scores
 from causalnb.generation.story_tuning import fine_tune
 from causalnb.language.branches import Branches
 from causalnb.language.edits import diff, pieces, sentences, skeleton, words
@@ -200,7 +200,6 @@ def test_scores_match_sacrebleu_and_a_count_by_eye():
     )
     found = [scores[name](np.array([0])) for name in ("deletion F1", "insertion F1", "echo")]
     assert found == pytest.approx([2 * 2 / (3 + 2), 2 * 1 / (3 + 2), 1 / 2])
-    assert round(harmonic_mean(44.05, 32.28), 2) == 37.26
 
 
 def test_with_no_change_every_word_is_equally_likely_to_be_edited(toy):
