@@ -2,7 +2,7 @@
 
 Each is a new process, so time includes the imports, and memory is the whole peak of its largest process. The target for start-up is 10x. `causalnb effect` reads a CSV file with five confounders and a true effect of 2, beside a script that gives DoWhy's doubly robust estimator the same file, linear learners and 200 bootstrap draws.
 
-`causalnb run` is papermill with checks before it and a scoreboard after, so it cannot be faster: the lesson's own code takes the time. `causalnb sample` is bound by the import of pandas, like its plain version. `causalnb fetch` waits on the network, so only its planning is timed.
+`causalnb run` is papermill with checks before it and a scoreboard after, so it cannot be faster: the lesson's own code takes the time. `causalnb sample` imports pandas, like its plain version, and then reads the file with checks of its encoding, header and rows. `causalnb fetch` waits on the network, so only its planning is timed.
 """
 
 import json

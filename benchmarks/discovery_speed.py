@@ -77,7 +77,7 @@ def searches(peers, variables, *, graphs, rows=ROWS, **options):
     worlds = [random_world(variables, seed=FIRST_SEED + i, **options) for i in range(graphs)]
     tables, truths = [world.sample(rows) for world in worlds], list(map(true_adjacencies, worlds))
     settings = "".join(f", {name} {value}" for name, value in options.items())
-    given = f"{graphs} of {variables} variables, {rows:,} rows{settings}"
+    given = f"{variables} variables, {rows:,} rows{settings}, mean of {graphs}"
     for method, name, peer in peers:
         ours = quietly(
             lambda data, method=method: discover(data, method=method).adjacencies, tables

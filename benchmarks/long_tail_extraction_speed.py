@@ -1,6 +1,6 @@
 """Trees, and long-tailed extraction
 
-The sentences are the English Web Treebank's, and the entities are its proper nouns. CFIE's own code needs CUDA and does not install as a package. So the plain version is the same network on torch's bidirectional GRU, trained on shuffled batches of 32 sentences, which runs each sentence's counterfactual passes as one batch. It shares our word vectors, and both start with an empty cache. spaCy trains its small tagger and parser for the same epochs, and pyconll is also made to find each word's offsets.
+The sentences are the English Web Treebank's, and the entities are its proper nouns. CFIE's own code needs CUDA and does not install as a package. So the plain version is the same network on torch's bidirectional GRU, trained on shuffled batches of 32 sentences, which runs each sentence's counterfactual passes as one batch. It shares our word vectors, and both start with an empty cache. Both train for two epochs, far fewer than the default, so the smaller fit's F1 says little. Beside a pass for each word, the target is 10x. spaCy trains its small tagger and parser for the same epochs, and pyconll is also made to find each word's offsets.
 
 `fit` and `predict` are under 2x where the word vectors, which both sides compute, take most of the time. To parse, `TreeParser` runs a pretrained transformer on every distinct word, where spaCy looks words up in a hash table. `read_conllu` also checks the ids, and that the heads form a tree.
 """
@@ -56,7 +56,9 @@ def ours(extractor: LongTailExtractor, trees: list[Tree], sentences: Sentences) 
 
 
 @torch.no_grad()
-def plain(extractor: LongTailExtractor, trees: list[Tree], sentences: Sentences) -> Tensor:
+def plain(
+    extractor: LongTailExtractor, trees: list[Tree], sentences: Sentences, together: bool = True
+) -> Tensor:
     encoder, sizes = extractor.network_.encoder, sentences.lengths.tolist()
     reader = nn.GRU(extractor.width, extractor.width, bidirectional=True, batch_first=True)
     backward = {f"{name}_reverse": w for name, w in encoder.reader.back.state_dict().items()}
@@ -68,7 +70,10 @@ def plain(extractor: LongTailExtractor, trees: list[Tree], sentences: Sentences)
         kept = (heads[:, None] != words) & (heads != words[:, None])
         copies = own * kept[..., None] + above * kept[:, heads, None] + arcs
         factual.append(reader(own + above + arcs)[0])
-        masked.append(reader(copies)[0][words, words])
+        if together:
+            masked.append(reader(copies)[0][words, words])
+        else:
+            masked.append(torch.stack([reader(copy)[0][i] for i, copy in enumerate(copies)]))
     logits = (extractor.network_.fusion.from_target(torch.cat(x)) for x in (factual, masked))
     return main_effect(*logits, extractor.alpha_)
 
@@ -139,14 +144,9 @@ def extractor_predict(extractor: LongTailExtractor, trees: list[Tree]) -> None:
 
 def passes(extractor: LongTailExtractor, trees: list[Tree]) -> None:
     given = extractor, trees, cold(partial(read, extractor, trees))()
-    peers = {"torch": partial(plain, *given)}
-    compare(
-        "its network passes alone",
-        sized(trees),
-        partial(ours, *given),
-        peers,
-        warm_up=len(trees) < 100,
-    )
+    for name, together in [("torch", True), ("a pass for each word", False)]:
+        peers, call = {name: partial(plain, *given, together)}, partial(ours, *given)
+        compare("its network passes alone", sized(trees), call, peers, warm_up=len(trees) < 100)
 
 
 def parsers(trainings: list[list[Tree]], tests: list[list[Tree]]) -> None:

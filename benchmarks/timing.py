@@ -128,7 +128,8 @@ def row(
     versus = ["", "", ""]
     if theirs:
         ratio = theirs.seconds / ours.seconds
-        shown = f"{ratio:,.0f}x" if ratio >= 10 else f"{int(ratio * 10) / 10}x"
+        shown = f"{ratio:,.0f}x" if ratio >= 10 else f"{int(ratio * 10) / 10}x"  # 1.99 is not 2.0
+        shown = f"{ratio:.2f}x" if ratio < 0.1 else shown
         versus = [*_cells(theirs), shown if ratio >= TARGET else f"**{shown}**"]
     print(f"| {' | '.join([call, given, *_cells(ours), beside, *versus, accuracy])} |", flush=True)
 

@@ -176,8 +176,9 @@ def _analyse(
     z, both = mediation_terms(study, held, curved)
     outer, inner = (LeastSquares(study, terms, asked.interaction, curved) for terms in (z, both))
     values, influence = _least_squares(study, inner, outer), influences(study, inner, outer)
-    del outer, inner  # on a long table, they are as large as the learners
-    learners: list[Learner] = [Linear(both.design[:rows]), Linear(z.design)]
+    whole, width = Linear(both.design[:rows]), z.design.shape[1]
+    learners: list[Learner] = [whole, Linear(whole.design[:, : width + 1], constant=True)]
+    del outer, inner, z, both  # on a long table, they are larger than the learners
     if asked.custom:
         features = pd.concat([study.mediators, study.confounders], axis=1)
         learners = [_cross_fitted(study, table, asked) for table in (features, study.confounders)]

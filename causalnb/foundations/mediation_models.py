@@ -6,6 +6,7 @@
 __all__ = ['Terms', 'mediation_terms', 'LeastSquares', 'influences']
 
 # %% ../../nbs/foundations/mediation_models.ipynb #7cac56c8
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +63,12 @@ def mediation_terms(study: Study, held: pd.DataFrame, curved: bool) -> tuple[Ter
             if (left.shape[1] + 1) * (right.shape[1] + 1) <= budget:
                 products = _products(left[twice], right[seen_then_held])
                 break
-    both = np.column_stack([z[twice], m[seen_then_held], products])
+    # Filled in place, and shared with the confounders' terms: on a long table it is most of the memory.
+    both, width = np.empty((2 * rows, z.shape[1] + m.shape[1] + products.shape[1])), z.shape[1]
+    both[:rows, :width] = both[rows:, :width] = z
+    z, mediators_end = both[:rows, :width], width + m.shape[1]
+    both[:rows, width:mediators_end], both[rows:, width:mediators_end] = m[:rows], m[rows]
+    both[:, mediators_end:] = products
     modifiers = np.column_stack([straight_z[twice], straight_m[seen_then_held]])
     return Terms(z, straight_z), Terms(both, modifiers)
 
@@ -91,28 +97,37 @@ class _Fit:
                 f"A model with {design.shape[1]} terms cannot be fitted to {len(self.rows)} rows. Use "
                 "fewer confounders or mediators, group rare labels, or pass interaction=False."
             )
-        self.centred = np.column_stack([np.ones(len(self.rows)), design[self.rows]])
+        self.design, self.chosen = design[: len(rows)], rows
         # Uncentred, a term that is constant in these rows would take a share of the intercept.
-        centre = np.append(0, self.centred[:, 1:].mean(0))
-        self.centred -= centre
-        # The pseudo-inverse settles collinear terms.
-        self.inverse = np.linalg.pinv(self.centred.T @ self.centred, 1e-11, hermitian=True)
+        self.centre = rows @ self.design / len(self.rows)
+        gram = np.sum([block.T @ block for block in self._blocks()], 0)
+        self.inverse = np.linalg.pinv(gram, 1e-11, hermitian=True)  # which settles collinear terms
         self.solver = self.inverse.copy()  # from the centred terms' totals to the coefficients
-        self.solver[:, 0] -= self.inverse @ centre
+        self.solver[:, 0] -= self.inverse[:, 1:] @ self.centre
         # A fit is drawn towards its own rows, which would make their errors look too small.
-        blocks = np.array_split(self.centred, len(self.rows) // 4096 + 1)
-        leverage = np.concatenate([np.vecdot(block @ self.inverse, block) for block in blocks])
+        leverage = np.concatenate([np.vecdot(b @ self.inverse, b) for b in self._blocks()])
         self.slack = np.sqrt(np.maximum(1 - leverage, 0.1))
 
+    def _blocks(self) -> Iterator[Array]:
+        """The constant and the centred terms, a few rows at a time, so that no copy is kept."""
+        for rows in np.array_split(self.rows, len(self.rows) // 4096 + 1):
+            yield np.column_stack([np.ones(len(rows)), self.design[rows] - self.centre])
+
+    def _totals(self, values: Array) -> Array:
+        mean = values[self.rows].mean()
+        return np.append(mean * len(self.rows), (values - mean) * self.chosen @ self.design)
+
+    def _predict(self, fit: Array) -> Array:
+        return np.asarray((self.design @ fit[1:])[self.rows] + fit[0] - self.centre @ fit[1:])
+
     def coefficients(self, values: Array) -> Array:
-        return np.asarray(values[self.rows] @ self.centred @ self.solver)
+        return np.asarray(self._totals(values) @ self.solver)
 
     def sway(self, values: Array, direction: Array) -> tuple[Array, Array]:
         """For `direction @ coefficients`: the weight of each row's value, and of its error."""
         weights, influence = np.zeros((2, len(values)))
-        own = values[self.rows]
-        errors = own - self.centred @ (own @ self.centred @ self.inverse)
-        weights[self.rows] = self.centred @ (self.solver @ direction)
+        errors = values[self.rows] - self._predict(self._totals(values) @ self.inverse)
+        weights[self.rows] = self._predict(self.solver @ direction)
         influence[self.rows] = weights[self.rows] * errors / self.slack
         return weights, influence
 
