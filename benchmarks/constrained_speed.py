@@ -2,7 +2,7 @@
 
 gpt2 in float32, with 10 beams, 32 new tokens and two sets of words. The peer is transformers 4.56.2, the last release with a constrained search. Accuracy is the share of texts that meet both sets as whole words. Plain beams are `generate` with no constraints, and show a separate target: at most 1.25 times their time, a ratio of 0.8x or more.
 
-The target of 6 times the peer is missed with 50 members a set, and met with 100. The peer's time grows with the sets, and ours hardly does: most of it is the model's own matrix products, which alone take more than a sixth of the peer's time on the common words. That also keeps the smallest sets under 2x.
+The target of 6 times the peer is missed on most sets of 50 members, and met with 100. The peer's time grows with the sets, and ours hardly does: most of it is the model's own matrix products, which alone take more than a sixth of the peer's time on the common words. That also keeps the smallest sets under 2x.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 Indirect effects of gpt2's 9,984 neurons, in float32 and in log-odds. The subject is the second token, so only one token is shared. nnsight 0.8.1 runs an evenly spread sample of 208 neurons in one batch, with logits for the last position only, and its time is scaled to ours; the target is 4x. Part of the gain comes from sending matrix products through oneDNN, since PyTorch's default library is slow on AMD processors. The screen, `method="gradient"`, approximates all the effects in one backward pass.
 
-`top_units` and `unusable_pairs` check and prepare input in milliseconds, and their plain versions check less.
+Under 2x: a few sets for `joint_effects` are little more than the two unpatched passes. `top_units` ranks every score, so as to break ties and skip NaN, and `unusable_pairs` also aligns the words; their plain versions do neither.
 """
 
 import json

@@ -69,6 +69,8 @@ def mediation_terms(study: Study, held: pd.DataFrame, curved: bool) -> tuple[Ter
     z, mediators_end = both[:rows, :width], width + m.shape[1]
     both[:rows, width:mediators_end], both[rows:, width:mediators_end] = m[:rows], m[rows]
     both[:, mediators_end:] = products
+    if not study.continuous:
+        return Terms(z, z[:, :0]), Terms(both, both[:, :0])
     modifiers = np.column_stack([straight_z[twice], straight_m[seen_then_held]])
     return Terms(z, straight_z), Terms(both, modifiers)
 
