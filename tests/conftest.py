@@ -1,9 +1,12 @@
+import signal
+
 import matplotlib
 import pytest
 import torch
 from simulated_cuda import KERNEL_STARTUP, simulated_cuda
 
 matplotlib.use("Agg")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to Ctrl-C
 pytest_plugins = ["changes"]
 
 
