@@ -41,7 +41,7 @@ def _count_rows(tensors: Sequence[Tensor]) -> int:
 def _draw_order(examples: int, weights: Tensor | None) -> Tensor:
     if weights is None:
         return torch.randperm(examples)
-    return torch.multinomial(weights.cpu(), examples, replacement=True)
+    return torch.multinomial(weights, examples, replacement=True)
 
 # %% ../../nbs/core/training.ipynb #a3452259
 def train(
@@ -77,6 +77,7 @@ def train(
     require_count("batch_size", batch_size)
     examples, team = _count_rows(tensors), Team(device)
     model.to(team.place)
+    sampling_weights = None if sampling_weights is None else sampling_weights.cpu()
     tensors = [tensor.to(team.place) for tensor in tensors]
     loss = divisible(loss, count_labels) if loss is classification_loss else loss
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]

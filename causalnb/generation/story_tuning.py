@@ -26,9 +26,8 @@ from .stories import Stories, as_stories, edit_prompt
 # %% ../../nbs/generation/story_tuning.ipynb #b6c14107
 def _ending_loss(network: Any, tokens: Tensor, targets: Tensor) -> Tensor:
     scored = targets >= 0
-    length = (
-        int(scored.any(0).nonzero().max()) + 1
-    )  # padding lies to the right, where no token looks
+    # Padding lies to the right, where no token looks. A GPU keeps it, to spare a copy to the host.
+    length = int(scored.any(0).nonzero().max()) + 1 if tokens.is_cpu else tokens.shape[1]
     with mixed_precision(tokens.device):
         states = network.base_model(tokens[:, :length], use_cache=False).last_hidden_state
         logits = network.get_output_embeddings()(states[scored[:, :length]])
